@@ -1,0 +1,14 @@
+"""Bundle the chart runtime at install time, so that no report has to pay for it."""
+
+from pathlib import Path
+from typing import Any
+
+import vl_convert
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class VegaBundle(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name == "wheel":
+            bundle = vl_convert.javascript_bundle()
+            Path(self.root, "templates", "vega.js").write_text(bundle, encoding="utf-8")

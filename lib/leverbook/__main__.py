@@ -1,0 +1,3 @@
+from leverbook.cli import main
+
+main()

@@ -1,0 +1,75 @@
+"""The `leverbook` command: finds the subcommand, and turns how it ended into an exit code."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import traceback
+from importlib import import_module
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from leverbook.errors import Exit, InputError
+
+# Each is the `command` of the module with that name in `leverbook.commands`.
+COMMANDS = (
+    "analyze",
+    "compare",
+    "launch",
+    "scaling",
+    "optimize",
+    "fingerprint",
+    "sweep",
+    "restore",
+    "plan",
+    "init",
+    "lab",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return import_module(f"leverbook.commands.{cmd_name}").command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="leverbook")
+def leverbook() -> None:
+    """Find, verify and remove the bottlenecks of a GPU training job."""
+
+
+def _interrupt(_signal: int, _frame: FrameType | None) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def main() -> NoReturn:
+    # As an interrupt, these reach the notebook's `finally` blocks; otherwise they would not.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        return int(leverbook.main(prog_name="leverbook", standalone_mode=False) or Exit.DONE)
+    except click.ClickException as error:
+        error.show()
+        return Exit.REFUSED
+    except InputError as error:
+        click.echo(f"leverbook: {error}", err=True)
+        return Exit.REFUSED
+    except click.Abort:
+        click.echo("leverbook: interrupted.", err=True)
+        return Exit.BAD_ANSWER
+    except Exception:
+        traceback.print_exc()
+        click.echo("leverbook: this is a fault in Leverbook; please report it.", err=True)
+        return Exit.OUR_FAULT

@@ -1,0 +1,5 @@
+"""GPUs and the nodes around them."""
+
+from leverbook.hardware.peaks import GPUS, Gpu, gpu_named, identify_gpu
+
+__all__ = ["GPUS", "Gpu", "gpu_named", "identify_gpu"]

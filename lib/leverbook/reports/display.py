@@ -1,0 +1,167 @@
+"""Show results in a notebook and its report. Whatever text is passed in stays text."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from html import escape
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Tone = Literal["good", "warn", "bad", "neutral"]
+
+# JupyterLab draws this type offline, and nbformat accepts an object only under "+json".
+CHART_TYPE = "application/vnd.vegalite.v5+json"
+LONG_TEXT_CHARS = 110
+UNKNOWN = "–"
+
+
+def say(*sentences: str) -> None:
+    """Show a paragraph."""
+    if text := " ".join(filter(None, sentences)):
+        _publish(f"<p>{escape(text)}</p>", text)
+
+
+def alert(*sentences: str, tone: Tone = "warn") -> None:
+    """Show each sentence as a notice. With none, show nothing."""
+    if sentences:
+        notices = (f'<p class="lb-alert lb-{tone}">{escape(text)}</p>' for text in sentences)
+        _publish("".join(notices), "\n".join(sentences))
+
+
+def headline(
+    answer: str, points: Iterable[str | tuple[str, str]] = (), tone: Tone = "neutral"
+) -> None:
+    """Show a stage's answer. A point is a sentence, or a bold lead and the text after it."""
+    pairs = [("", point) if isinstance(point, str) else point for point in points]
+    items = "".join(f"<li><b>{escape(lead)}</b> {escape(text)}</li>" for lead, text in pairs)
+    _publish(
+        f'<div class="lb-headline lb-{tone}"><h2>{escape(answer)}</h2>'
+        + (f"<ul>{items}</ul></div>" if items else "</div>"),
+        "\n".join([answer, *(f"- {lead} {text}" for lead, text in pairs)]),
+    )
+
+
+def tiles(figures: Mapping[str, str | None]) -> None:
+    """Show a row of labelled figures, leaving out those that are None."""
+    known = {label: value for label, value in figures.items() if value is not None}
+    cells = "".join(
+        f"<div><b>{escape(value)}</b> <span>{escape(label)}</span></div>"
+        for label, value in known.items()
+    )
+    _publish(f'<div class="lb-tiles">{cells}</div>', str(known))
+
+
+def show_code(text: str, title: str | None = None) -> None:
+    """Show preformatted text, folded under `title` if one is given."""
+    _publish(_folded(f"<pre>{escape(text)}</pre>", title), text)
+
+
+def show_links(links: Mapping[str, str]) -> None:
+    """Show labelled links to files, given relative to the report."""
+    anchors = (f'<a href="./{quote(path)}">{escape(label)}</a>' for label, path in links.items())
+    _publish(f"<p>{' · '.join(anchors)}</p>", "\n".join(links.values()))
+
+
+def show_table(
+    table: pd.DataFrame,
+    columns: Mapping[str, str | tuple[str, str]] | None = None,
+    *,
+    limit: int = 25,
+    title: str | None = None,
+) -> None:
+    """Show the first `limit` rows, folded under `title` if one is given; nothing if empty.
+
+    `columns` picks the columns and gives each a label, or a label and a format such as ".1%".
+    """
+    if table.empty:
+        return
+    chosen = {
+        name: (look, "") if isinstance(look, str) else look
+        for name, look in (columns or {name: str(name) for name in table.columns}).items()
+    }
+    top = table.head(limit)
+    header, cells = [], []
+    for name, (label, spec) in chosen.items():
+        values = top[name].tolist()
+        is_number = any(isinstance(v, Real) and not isinstance(v, bool) and v == v for v in values)
+        style = ' class="lb-number"' if is_number else ""
+        header.append(f"<th{style}>{escape(label)}</th>")
+        cells.append([f"<td{style}>{_cell(value, spec)}</td>" for value in values])
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+    html = f"<table><thead><tr>{''.join(header)}</tr></thead><tbody>{body}</tbody></table>"
+    html = f'<div class="lb-table">{html}</div>'
+    if len(table) > limit:
+        html += f'<p class="lb-note">The first {limit:,} of {len(table):,} rows.</p>'
+    _publish(_folded(html, title), f"A table of {len(table):,} rows")
+
+
+def show_chart(chart: Any) -> None:
+    """Show an Altair chart; nothing if it is None."""
+    if chart is not None:
+        from leverbook.reports.charts import chart_spec
+
+        _display(
+            {CHART_TYPE: chart_spec(chart), "text/plain": "A chart; trust the notebook to see it"}
+        )
+
+
+def progress(message: str) -> None:
+    """Tell the person waiting what is happening. Reports leave this out."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def glue(name: str, value: Any) -> None:
+    """Store a JSON value as a scrap, without the seconds that importing scrapbook takes."""
+    encoder = "text" if isinstance(value, str) else "json"
+    scrap = {"name": name, "data": value, "encoder": encoder, "version": 1}
+    _display(
+        {f"application/scrapbook.scrap.{encoder}+json": scrap},
+        {"scrapbook": {"name": name, "data": True, "display": False}},
+    )
+
+
+def format_number(value: float) -> str:
+    """Format with three significant digits or more, and no exponent in everyday ranges."""
+    if isinstance(value, Integral) or abs(value) >= 1000 or value == 0:
+        return f"{value:,.0f}"
+    if abs(value) < 1e-4:
+        return f"{value:.1e}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def _cell(value: Any, spec: str) -> str:
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return UNKNOWN
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        if not math.isfinite(value):
+            return UNKNOWN
+        return format(value, spec) if spec else format_number(value)
+    text = str(value)
+    is_sentence = text.endswith((".", "?"))
+    if len(text) <= LONG_TEXT_CHARS or is_sentence:
+        return escape(text)
+    return _folded(f"<code>{escape(text)}</code>", text[: LONG_TEXT_CHARS - 20] + "…")
+
+
+def _folded(html: str, title: str | None) -> str:
+    return f"<details><summary>{escape(title)}</summary>{html}</details>" if title else html
+
+
+def _publish(html: str, text: str) -> None:
+    # The two classes stop JupyterLab from reading dollar signs as mathematics.
+    wrapped = f'<div class="lb tex2jax_ignore mathjax_ignore">{html}</div>'
+    _display({"text/html": wrapped, "text/plain": text})
+
+
+def _display(bundle: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+    from IPython.display import display
+
+    display(bundle, metadata=metadata, raw=True)

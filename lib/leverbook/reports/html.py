@@ -1,0 +1,105 @@
+"""Render executed notebooks as one HTML file that needs no network.
+
+Code is left out. Two cell tags shape the page: the outputs of a `headline` cell move to the top,
+and a `notebook-only` cell is dropped. So is a `##` section whose code showed nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+
+from leverbook.files import shipped, write_text
+from leverbook.reports.display import CHART_TYPE
+
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
+_HEADING = re.compile(r"(#{1,2}) +(.+)\n?")
+
+
+@dataclass
+class _Section:
+    title: str
+    # Ready HTML, or the specification of a chart.
+    blocks: list[Markup | dict[str, Any]] = field(default_factory=list)
+    has_code: bool = False
+    has_output: bool = False
+
+
+def write_report(notebooks: Iterable[Path], path: Path) -> None:
+    """Write the report of one or more executed notebooks, titled by the first."""
+    titles: list[str] = []
+    top: list[Markup | dict[str, Any]] = []
+    sections: list[_Section] = []
+    for notebook in notebooks:
+        sections.append(_Section(""))
+        for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
+            tags = cell["metadata"].get("tags", [])
+            if "notebook-only" in tags:
+                continue
+            if cell["cell_type"] == "markdown":
+                text = "".join(cell["source"])
+                if heading := _HEADING.match(text):
+                    text = text[heading.end() :]
+                    if heading[1] == "#":
+                        titles.append(heading[2])
+                    else:
+                        sections.append(_Section(heading[2]))
+                sections[-1].blocks.append(Markup(_MARKDOWN.render(text)))
+            elif "headline" in tags:
+                top += _blocks(cell)
+                sections[-1].has_code = True
+            elif cell["cell_type"] == "code":
+                blocks = list(_blocks(cell))
+                sections[-1].blocks += blocks
+                sections[-1].has_code = True
+                sections[-1].has_output |= bool(blocks)
+    shown = [s for s in sections if s.has_output or (s.title and not s.has_code)]
+    has_charts = any(isinstance(b, dict) for b in top + [b for s in shown for b in s.blocks])
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(shipped("templates")), autoescape=True
+    )
+    page = environment.get_template("report.html.j2").render(
+        title=titles[0] if titles else path.parent.name,
+        top=top,
+        sections=shown,
+        chart_runtime=Markup(_chart_runtime()) if has_charts else None,
+        version=version("leverbook"),
+        made=time.strftime("%Y-%m-%d %H:%M %Z"),
+    )
+    write_text(path, page)
+
+
+def _blocks(cell: dict[str, Any]) -> Iterator[Markup | dict[str, Any]]:
+    for output in cell.get("outputs", []):
+        data = output.get("data", {})
+        if CHART_TYPE in data:
+            yield data[CHART_TYPE]
+        elif "text/html" in data:
+            yield Markup("".join(data["text/html"]))
+        elif "text/markdown" in data:
+            yield Markup(_MARKDOWN.render("".join(data["text/markdown"])))
+        elif "image/png" in data:
+            yield Markup('<img src="data:image/png;base64,{}">').format("".join(data["image/png"]))
+        elif "application/vnd.jupyter.widget-view+json" in data:
+            continue
+        elif "text/plain" in data or output.get("name") == "stdout":
+            yield Markup("<pre>{}</pre>").format("".join(data.get("text/plain") or output["text"]))
+
+
+def _chart_runtime() -> str:
+    bundled = shipped("templates", "vega.js")
+    if bundled.exists():
+        return bundled.read_text(encoding="utf-8")
+    import vl_convert
+
+    return vl_convert.javascript_bundle()  # type: ignore[call-arg]

@@ -1,0 +1,175 @@
+"""Run one notebook through papermill, in this interpreter."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import signal
+import sqlite3
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+from nbformat.sign import NotebookNotary
+
+from leverbook.errors import InputError
+from leverbook.files import replacing
+from leverbook.reports._startup import hiding
+
+# Papermill loads these for HDFS paths and to format the injected cell.
+with hiding("pyarrow.fs", "black"):
+    import papermill
+
+# How long further signals wait for a notebook that is cancelling jobs or restoring a card.
+CLEANUP_SECONDS = 60
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class NotebookFault(RuntimeError):
+    """A notebook failed for a reason other than its input. The message holds its traceback."""
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Kernel:
+    """A kernel that runs this interpreter and takes our signals as a KeyboardInterrupt.
+
+    The notebook stops after the interrupted cell, unless that cell is tagged `handles-interrupt`
+    and catches the exception: then it goes on to write its result.
+    """
+
+    def __init__(self, sockets: str) -> None:
+        self._sockets = sockets
+        self._manager: AsyncKernelManager | None = None
+        self._cell: Any = None
+        self._interrupted_at: float | None = None
+        self._goes_on = False
+
+    def manager_class(self) -> type[AsyncKernelManager]:
+        kernel = self
+
+        class Manager(AsyncKernelManager):
+            def __init__(self, **options: Any) -> None:
+                super().__init__(
+                    kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+                    # Not TCP, which the other users of a login node can reach.
+                    transport="ipc",
+                    ip=f"{kernel._sockets}/k",
+                    **options,
+                )
+                kernel._manager = self
+
+        return Manager
+
+    def before_cell(self, cell: Any, cell_index: int) -> None:
+        if self._interrupted_at is not None and not self._goes_on:
+            raise _Stopped
+        self._cell = cell
+
+    @contextmanager
+    def receiving_signals(self) -> Iterator[None]:
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        wanted = [n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN]
+        earlier = {number: signal.signal(number, self._pass_on) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def _pass_on(self, *_: Any) -> None:
+        if self._interrupted_at is not None:
+            if time.monotonic() - self._interrupted_at > CLEANUP_SECONDS:
+                raise KeyboardInterrupt
+            return
+        self._interrupted_at = time.monotonic()
+        pid = getattr(self._manager and self._manager.provisioner, "pid", None)
+        if pid and self._cell is not None:
+            self._goes_on = "handles-interrupt" in self._cell.metadata.get("tags", [])
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGINT)
+
+
+class _Terminal:
+    """Standard error, which may go away with the terminal while a notebook cleans up."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any]) -> None:
+    """Execute `source` and keep it as `executed`, also when a cell fails.
+
+    What the notebook writes to standard error is passed on as it comes.
+    """
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    failure: BaseException | None = None
+    # A socket's path must be short, and TMPDIR on a cluster often is not.
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets, replacing(executed) as scratch:
+        kernel = _Kernel(sockets)
+        try:
+            with kernel.receiving_signals():
+                notebook = papermill.execute_notebook(
+                    _unformatted(source),
+                    _unformatted(scratch),
+                    parameters=dict(parameters),
+                    kernel_name="python3",
+                    kernel_manager_class=kernel.manager_class(),
+                    on_cell_execute=kernel.before_cell,
+                    progress_bar=False,
+                    request_save_on_cell_execute=False,
+                    stderr_file=_Terminal(),
+                    start_timeout=300,
+                )
+        except papermill.PapermillExecutionError as error:
+            failure = _explain(error, executed)
+        except _Stopped:
+            raise KeyboardInterrupt from None
+        except DeadKernelError:
+            raise NotebookFault(f"{source}: its kernel died, perhaps for lack of memory.") from None
+        else:
+            if any(cell.metadata.papermill.status != "completed" for cell in notebook.cells):
+                failure = KeyboardInterrupt()
+            notebook.metadata.papermill.output_path = str(executed)
+            _write_trusted(notebook, scratch)
+    if failure:
+        raise failure
+
+
+def _unformatted(path: Path) -> str:
+    # Papermill fills braces in a path from the parameters.
+    return str(path.absolute()).replace("{", "{{").replace("}", "}}")
+
+
+def _explain(error: papermill.PapermillExecutionError, executed: Path) -> BaseException:
+    if error.ename == "InputError":
+        return InputError(error.evalue)
+    if error.ename == "KeyboardInterrupt":
+        return KeyboardInterrupt()
+    return NotebookFault(_COLOUR.sub("", "\n".join([*error.traceback, f"See {executed}"])))
+
+
+def _write_trusted(notebook: nbformat.NotebookNode, path: Path) -> None:
+    """Sign what we just ran, since JupyterLab draws charts only in a trusted notebook."""
+    nbformat.write(notebook, path)
+    with suppress(OSError, sqlite3.Error):
+        NotebookNotary().sign(nbformat.read(path, as_version=4))

@@ -1,0 +1,155 @@
+# Peak figures of each device as PyTorch sees it. TFLOP/s are dense; links are per direction.
+# AMD figures follow the ROCm documentation's specification tables, except that those of the
+# MI300A and the FP64 rates of the MI350 series come from third-party copies of AMD's tables.
+# NVIDIA figures and the best measured GEMM rates follow Stas Bekman's "Machine Learning
+# Engineering" (compute/accelerator) and other secondary sources. The first matching pattern wins.
+format: 1
+gpus:
+  - name: MI210
+    pattern: MI210
+    arch: gfx90a
+    compute_units: 104
+    memory_gb: 64
+    memory_tb_per_s: 1.6
+    power_w: 300
+    matrix_tflops: {fp64: 45.3, fp32: 45.3, fp16: 181, bf16: 181}
+    vector_tflops: {fp64: 22.6, fp32: 22.6}
+    links: 3
+    link_gb_per_s: 50
+    source: AMD's ROCm documentation
+  - name: MI250X
+    pattern: MI250
+    arch: gfx90a
+    compute_units: 110
+    memory_gb: 64
+    memory_tb_per_s: 1.6
+    power_w: 250
+    matrix_tflops: {fp64: 47.85, fp32: 47.85, fp16: 191.5, bf16: 191.5}
+    vector_tflops: {fp64: 23.95, fp32: 23.95}
+    link_gb_per_s: 50
+    source: AMD's ROCm documentation, for one of the module's two dies
+  - name: MI300A
+    pattern: MI300A
+    arch: gfx942
+    compute_units: 228
+    memory_gb: 128
+    memory_tb_per_s: 5.3
+    power_w: 550
+    matrix_tflops: {fp64: 122.6, fp32: 122.6, fp16: 980.6, bf16: 980.6, fp8: 1961}
+    vector_tflops: {fp64: 61.3, fp32: 122.6}
+    source: third-party copies of AMD's tables
+  - name: MI300X
+    pattern: MI300X
+    arch: gfx942
+    compute_units: 304
+    memory_gb: 192
+    memory_tb_per_s: 5.3
+    power_w: 750
+    matrix_tflops: {fp64: 163.4, fp32: 163.4, fp16: 1307.4, bf16: 1307.4, fp8: 2614.9}
+    vector_tflops: {fp64: 81.7, fp32: 163.4}
+    links: 7
+    link_gb_per_s: 64
+    best_bf16_gemm_tflops: 668
+    source: AMD's ROCm documentation
+  - name: MI325X
+    pattern: MI325X
+    arch: gfx942
+    compute_units: 304
+    memory_gb: 256
+    memory_tb_per_s: 6.0
+    power_w: 1000
+    matrix_tflops: {fp64: 163.4, fp32: 163.4, fp16: 1307.4, bf16: 1307.4, fp8: 2614.9}
+    vector_tflops: {fp64: 81.7, fp32: 163.4}
+    links: 7
+    link_gb_per_s: 64
+    best_bf16_gemm_tflops: 785
+    source: AMD's ROCm documentation
+  - name: MI350X
+    pattern: MI350X
+    arch: gfx950
+    compute_units: 256
+    memory_gb: 288
+    memory_tb_per_s: 8.0
+    power_w: 1000
+    matrix_tflops: {fp64: 72.1, fp32: 144.2, fp16: 2307, bf16: 2307, fp8: 4614}
+    vector_tflops: {fp64: 72.1, fp32: 144.2}
+    links: 7
+    link_gb_per_s: 76.5
+    source: AMD's ROCm documentation; matrix rates computed from units and clock
+  - name: MI355X
+    pattern: MI355X
+    arch: gfx950
+    compute_units: 256
+    memory_gb: 288
+    memory_tb_per_s: 8.0
+    power_w: 1400
+    matrix_tflops: {fp64: 78.6, fp32: 157.3, fp16: 2517, bf16: 2517, fp8: 5033}
+    vector_tflops: {fp64: 78.6, fp32: 157.3}
+    links: 7
+    link_gb_per_s: 76.5
+    best_bf16_gemm_tflops: 1565
+    source: AMD's ROCm documentation; matrix rates computed from units and clock
+  - name: A100-40GB
+    pattern: A100.*40 ?GB
+    arch: sm_80
+    compute_units: 108
+    memory_gb: 40
+    memory_tb_per_s: 1.555
+    power_w: 400
+    matrix_tflops: {fp64: 19.5, tf32: 156, fp16: 312, bf16: 312}
+    vector_tflops: {fp64: 9.7, fp32: 19.5}
+    links: 1
+    link_gb_per_s: 300
+    best_bf16_gemm_tflops: 271
+    source: secondary sources
+  - name: A100
+    pattern: A100(?!0|.*PCIe)
+    arch: sm_80
+    compute_units: 108
+    memory_gb: 80
+    memory_tb_per_s: 2.04
+    power_w: 400
+    matrix_tflops: {fp64: 19.5, tf32: 156, fp16: 312, bf16: 312}
+    vector_tflops: {fp64: 9.7, fp32: 19.5}
+    links: 1
+    link_gb_per_s: 300
+    best_bf16_gemm_tflops: 271
+    source: secondary sources, for the SXM 80 GB model
+  - name: H100
+    pattern: H100(?!.*(PCIe|NVL))
+    arch: sm_90
+    compute_units: 132
+    memory_gb: 80
+    memory_tb_per_s: 3.35
+    power_w: 700
+    matrix_tflops: {fp64: 66.9, tf32: 494.7, fp16: 989.4, bf16: 989.4, fp8: 1978.9}
+    vector_tflops: {fp64: 33.5, fp32: 66.9}
+    links: 1
+    link_gb_per_s: 450
+    best_bf16_gemm_tflops: 795
+    source: secondary sources, for the SXM model
+  - name: H200
+    pattern: (?<!G)H200(?!.*NVL)
+    arch: sm_90
+    compute_units: 132
+    memory_gb: 141
+    memory_tb_per_s: 4.8
+    power_w: 700
+    matrix_tflops: {fp64: 66.9, tf32: 494.7, fp16: 989.4, bf16: 989.4, fp8: 1978.9}
+    vector_tflops: {fp64: 33.5, fp32: 66.9}
+    links: 1
+    link_gb_per_s: 450
+    source: secondary sources, for the SXM model
+  - name: B200
+    pattern: (?<!G)B200
+    arch: sm_100
+    compute_units: 148
+    memory_gb: 180
+    memory_tb_per_s: 7.7
+    power_w: 1000
+    matrix_tflops: {fp64: 37, tf32: 1100, fp16: 2250, bf16: 2250, fp8: 4500}
+    vector_tflops: {fp64: 37, fp32: 75}
+    links: 1
+    link_gb_per_s: 900
+    best_bf16_gemm_tflops: 1745
+    source: secondary sources, for the HGX model
