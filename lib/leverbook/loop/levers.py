@@ -1,0 +1,231 @@
+"""Levers, and the catalogs that hold them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from leverbook.errors import InputError
+from leverbook.files import PathLike, shipped, write_text
+from leverbook.loop.stack import Conditions
+from leverbook.schema import convert, read_yaml, suggest
+
+CATALOG_FORMAT = 1
+CLAIM_KINDS = (
+    "dataloader",
+    "host_sync",
+    "host_dispatch",
+    "host_other",
+    "transfer",
+    "communication",
+    "straggler",
+    "compute",
+    "memory_bandwidth",
+    "throttling",
+    "host_cpu",
+    "host_io",
+    "hardware_errors",
+)
+Status = Literal["untried", "accepted", "inconclusive", "regressed", "blocked"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What was seen of a lever, and where."""
+
+    status: Status
+    evidence: str = ""
+    stack: Conditions = field(default_factory=Conditions)
+
+
+@dataclass(frozen=True)
+class Lever:
+    """One change to a workload. docs/levers.md describes the fields."""
+
+    id: str
+    about: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    hook: str | None = None
+    proof: str | None = None
+    helps: list[str] = field(default_factory=list)
+    risk: Literal["low", "medium", "high"] = "low"
+    predicted_speedup: float | None = None
+    when: Conditions = field(default_factory=Conditions)
+    source: str = ""
+    diagnostic: bool = False
+    status: Status = "untried"
+    evidence: str = ""
+    stack: Conditions = field(default_factory=Conditions)
+    earlier: list[Finding] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Everything known of the lever, the latest first."""
+        latest = [Finding(self.status, self.evidence, self.stack)]
+        return (latest if self.status != "untried" else []) + self.earlier
+
+    @property
+    def change(self) -> str:
+        """The change in one line."""
+        values = [f"{name}: {value}" for name, value in self.settings.items()]
+        values += [f"{name}={value}" for name, value in self.env.items()]
+        return ", ".join(values + ([f"hook {Path(self.hook).name}"] if self.hook else []))
+
+    def with_finding(self, finding: Finding) -> Lever:
+        """Return the lever with a new status, keeping what was found on other stacks."""
+        elsewhere = [known for known in self.findings if known.stack != finding.stack]
+        return replace(self, **vars(finding), earlier=elsewhere)
+
+    def replaces(self, other: Lever) -> bool:
+        """Tell whether nothing of `other` is left once this lever is applied after it."""
+        return (
+            other.settings.keys() <= self.settings.keys()
+            and other.env.keys() <= self.env.keys()
+            and other.hook in (None, self.hook)
+        )
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The workload with these levers applied, in order."""
+
+    levers: tuple[Lever, ...] = ()
+
+    @property
+    def ids(self) -> list[str]:
+        return [lever.id for lever in self.levers]
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for lever in self.levers for name, value in lever.settings.items()}
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: value for lever in self.levers for name, value in lever.env.items()}
+
+    @property
+    def hooks(self) -> list[str]:
+        return list(dict.fromkeys(lever.hook for lever in self.levers if lever.hook))
+
+    def adding(self, lever: Lever) -> Configuration:
+        return Configuration((*(old for old in self.levers if not lever.replaces(old)), lever))
+
+    def without(self, lever: Lever) -> Configuration:
+        return Configuration(tuple(old for old in self.levers if old.id != lever.id))
+
+
+@dataclass(frozen=True)
+class _Catalog:
+    levers: list[Any]
+    format: int = CATALOG_FORMAT
+
+
+def read_catalog(path: PathLike) -> list[Lever]:
+    """Read a catalog file. Hooks come back as absolute paths."""
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        content = {"levers": content}
+    if convert(content.get("format") or CATALOG_FORMAT, int, str(path), "format") > CATALOG_FORMAT:
+        raise InputError(
+            f"{path}: has format {content['format']}, and this release reads up to "
+            f"{CATALOG_FORMAT}; upgrade Leverbook."
+        )
+    entries = enumerate(convert(content, _Catalog, str(path)).levers)
+    return _distinct([_lever(entry, Path(path), index) for index, entry in entries], path)
+
+
+def read_levers(entries: Any, workload: Path) -> list[Lever]:
+    """Read a workload's `levers`: a catalog, or a list of levers and catalogs."""
+    groups, inline = [], []
+    for index, entry in enumerate(convert(entries, list, str(workload), "levers")):
+        if isinstance(entry, str):
+            groups.append(read_catalog(find_catalog(entry, workload.parent)))
+        else:
+            inline.append(_lever(entry, workload, index))
+            groups.append(inline[-1:])
+    _distinct(inline, workload)
+    return merge_catalogs(*groups)
+
+
+def merge_catalogs(*catalogs: Iterable[Lever]) -> list[Lever]:
+    """Join catalogs. A later lever takes the place of an earlier one with its id."""
+    return list({lever.id: lever for catalog in catalogs for lever in catalog}.values())
+
+
+def find_catalog(name: str, folder: Path) -> Path:
+    """Return the file `name` in `folder`, or else the shipped catalog of that name."""
+    ours = {path.stem: path for path in shipped("parameters", "levers").glob("*.yaml")}
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name in ours:
+        return ours[name]
+    raise InputError(
+        f"{path}: there is no such catalog; give a file, or one of {', '.join(sorted(ours))}."
+    )
+
+
+def write_catalog(path: PathLike, levers: Iterable[Lever]) -> None:
+    """Write levers so that `read_catalog` gives them back."""
+    entries = [_without_blanks(asdict(lever)) for lever in levers]
+    catalog = {"format": CATALOG_FORMAT, "levers": entries}
+    write_text(path, yaml.safe_dump(catalog, sort_keys=False, allow_unicode=True, width=100))
+
+
+def _without_blanks(record: dict[str, Any]) -> dict[str, Any]:
+    for key in record.keys() & {"when", "stack"}:
+        record[key] = _without_blanks(record[key])
+    if "earlier" in record:
+        record["earlier"] = [_without_blanks(finding) for finding in record["earlier"]]
+    return {key: value for key, value in record.items() if value}
+
+
+def _lever(entry: Any, file: Path, index: int) -> Lever:
+    lever = convert(entry, Lever, str(file), f"levers[{index}]")
+    if lever.hook:
+        lever = replace(lever, hook=str((file.parent / Path(lever.hook).expanduser()).resolve()))
+    if problem := _problem(lever):
+        raise InputError(f"{file}: the lever '{lever.id}' {problem}")
+    return lever
+
+
+def _problem(lever: Lever) -> str | None:
+    if not re.fullmatch(r"\w[\w.-]{0,79}", lever.id):
+        return "has an id that cannot name a folder; use up to 80 letters, digits, '_', '.' or '-'."
+    if not (lever.settings or lever.env or lever.hook):
+        return "changes nothing; give it settings, env or a hook."
+    for kind in lever.helps:
+        if kind not in CLAIM_KINDS:
+            return f"helps '{kind}', which is no kind of claim; {suggest(kind, CLAIM_KINDS)}"
+    for name in lever.env:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            return f"sets '{name}', which cannot name a variable; use letters, digits and '_'."
+    if lever.hook and not Path(lever.hook).is_file():
+        return f"has the hook {lever.hook}, which does not exist; give its path from this file."
+    if lever.predicted_speedup is not None and lever.predicted_speedup <= 0:
+        return "has a predicted_speedup that is not positive; give a ratio, such as 1.1."
+    try:
+        re.compile(lever.proof or "")
+    except re.error as error:
+        return f"has a proof that is no regular expression ({error}); correct it."
+    try:
+        for conditions in (lever.when, *(finding.stack for finding in lever.findings)):
+            conditions.check()
+    except ValueError as error:
+        return f"has a condition that cannot be read ({error}); write 7.2, '>=8' or '>=2.4,<2.8'."
+    return None
+
+
+def _distinct(levers: list[Lever], source: PathLike) -> list[Lever]:
+    seen: set[str] = set()
+    for lever in levers:
+        if lever.id in seen:
+            raise InputError(f"{source}: two levers have the id '{lever.id}'; rename one.")
+        seen.add(lever.id)
+    return levers
