@@ -1,0 +1,78 @@
+"""The platform section that every report carries."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leverbook.hardware.nodes.node import FACTS
+from leverbook.hardware.nodes.platform import Platform, groups, short_hosts
+from leverbook.reports.display import alert, say, show_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def show_platform(platform: Platform, whose: str, *, folded: bool = True) -> list[str]:
+    """Show whose platform this is, its alerts and its facts, and return the alerts.
+
+    `whose` completes "Platform of …", as in "job 12" or "the baseline run".
+    """
+    alerts = platform.alerts()
+    if not platform:
+        say(f"The platform of {whose} was not recorded.")
+        alert(*alerts)
+        return alerts
+    say(f"Platform of {whose}, recorded on {platform.hosts}: {outline(platform)}.", _gaps(platform))
+    alert(*alerts)
+    known, unknown = _tables(platform)
+    show_table(known, limit=len(FACTS), title="Everything recorded" if folded else None)
+    show_table(unknown, limit=len(FACTS), title=f"Unknown, and why ({len(unknown)})")
+    return alerts
+
+
+def outline(platform: Platform) -> str:
+    """Describe the nodes in a line."""
+
+    def value(name: str) -> str:
+        return " or ".join(groups(platform.nodes, name))
+
+    def part(template: str, name: str) -> str | None:
+        return template.format(value(name)) if any(n.facts[name] for n in platform.nodes) else None
+
+    count = value("gpu_count")
+    gpus = value("gpu_model") if "×" in value("gpu_model") else f"{count} × {value('gpu_model')}"
+    parts = [
+        part("{}", "cpu_model"),
+        "no GPU"
+        if count == "0"
+        else count and gpus + (part(" in {}", "gpu_compute_partition") or ""),
+        part("Linux {}", "kernel"),
+        part("ROCm {}", "rocm"),
+        part("CUDA {}", "cuda"),
+        part("PyTorch {}", "torch"),
+    ]
+    return ", ".join(filter(None, parts)) or "nothing could be read"
+
+
+def _gaps(platform: Platform) -> str:
+    silent = {node.host for node in platform.nodes} - {node.host for node in platform.at_end}
+    if platform.at_end and silent:
+        return f"There is no record of {short_hosts(silent)} at the end."
+    return ""
+
+
+def _tables(platform: Platform) -> tuple[pd.DataFrame, pd.DataFrame]:
+    import pandas as pd
+
+    known, unknown = [], []
+    for name, fact in FACTS.items():
+        found = groups(platform.nodes, name)
+        everywhere = [len(hosts) for hosts in found.values()] == [len(platform.nodes)]
+        sides = [v if everywhere else f"{v} on {short_hosts(hosts)}" for v, hosts in found.items()]
+        if sides:
+            known.append({"Fact": fact.label, "Value": "; ".join(sides)})
+        if lacking := [node for node in platform.nodes if node.shown(name) is None]:
+            reasons = "; ".join(dict.fromkeys(node.unknown[name] for node in lacking))
+            hosts = short_hosts(node.host for node in lacking)
+            unknown.append({"Fact": fact.label, "Nodes": hosts, "Reason": reasons})
+    return pd.DataFrame(known), pd.DataFrame(unknown)
