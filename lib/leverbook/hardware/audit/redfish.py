@@ -1,0 +1,135 @@
+"""Read a BIOS's settings from its BMC. Only GET is ever sent, and only to that one address."""
+
+from __future__ import annotations
+
+import re
+import ssl
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from leverbook.errors import InputError
+from leverbook.hardware.audit.bios import Bios
+
+TIMEOUT = httpx.Timeout(30, connect=5)
+MAX_REDIRECTS = 3
+# Such as CPU009, which means nothing without the attribute registry.
+_OPAQUE = re.compile(r"[A-Z]{2,}\d[0-9A-Z]+")
+
+
+class RedfishError(Exception):
+    """The message names the BMC, the cause and the remedy."""
+
+
+class LoginRefused(RedfishError):
+    pass
+
+
+class _Missing(RedfishError):
+    pass
+
+
+def base_url(address: str) -> httpx.URL:
+    """Turn a name or address, perhaps with a port, into an HTTPS origin."""
+    if "@" in address:
+        # Not repeated, since it may hold a password.
+        raise InputError("--bmc-host takes no credentials; use --bmc-user and BMC_PASSWORD.")
+    text = address.strip()
+    if text.count(":") > 1 and "/" not in text and "[" not in text:
+        text = f"[{text}]"
+    with suppress(httpx.InvalidURL):
+        url = httpx.URL(text if "://" in text else f"https://{text}")
+        if url.scheme == "https" and re.fullmatch(r"[\w.:-]+", url.host):
+            return url.copy_with(raw_path=b"/", fragment=None)
+    raise InputError(f"--bmc-host {address}: is not an HTTPS address; write NAME or NAME:PORT.")
+
+
+def tls_context(ca_cert: str | None, insecure: bool) -> ssl.SSLContext:
+    if ca_cert and insecure:
+        raise InputError("--ca-cert verifies the BMC and --insecure does not; give one of them.")
+    try:
+        context = ssl.create_default_context(cafile=ca_cert)
+    except OSError as error:
+        raise InputError(
+            f"{ca_cert}: is no usable certificate ({error.strerror}); give a PEM file."
+        ) from None
+    if insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+class Redfish:
+    def __init__(self, address: str, tls: ssl.SSLContext) -> None:
+        self.address, self._origin, self._tls = address, base_url(address), tls
+
+    def greet(self) -> None:
+        """Settle reachability and TLS before any credential is sent or made."""
+        with self._client(None) as client, suppress(LoginRefused):
+            self._get(client, "/redfish/v1")
+
+    def read_bios(self, user: str, password: str) -> Bios:
+        with self._client((user, password)) as client:
+            try:
+                # A GPU baseboard is a system too, and has no BIOS.
+                for member in self._get(client, "/redfish/v1/Systems")["Members"]:
+                    with suppress(_Missing):
+                        page = self._get(client, member["@odata.id"].rstrip("/") + "/Bios")
+                        # iLO 4 has no wrapper around its attributes.
+                        if attributes := dict(page.get("Attributes", page)):
+                            return Bios(attributes, self._display_names(client, page, attributes))
+            except (LookupError, TypeError, AttributeError, ValueError):
+                raise self._error(
+                    "its answer is not in Redfish's form; check the address"
+                ) from None
+        raise self._error("it shows no BIOS settings; its licence may not include them")
+
+    def _display_names(
+        self, client: httpx.Client, page: dict[str, Any], attributes: dict[str, Any]
+    ) -> dict[str, str]:
+        if 2 * sum(bool(_OPAQUE.fullmatch(name)) for name in attributes) > len(attributes):
+            with suppress(RedfishError, LookupError, TypeError):
+                index = self._get(client, f"/redfish/v1/Registries/{page['AttributeRegistry']}")
+                entries = self._get(client, index["Location"][0]["Uri"])["RegistryEntries"]
+                return {e["AttributeName"]: e.get("DisplayName", "") for e in entries["Attributes"]}
+        return {}
+
+    def _client(self, login: tuple[str, str] | None) -> httpx.Client:
+        # A site's proxy has no business with a BMC's password.
+        return httpx.Client(auth=login, verify=self._tls, timeout=TIMEOUT, trust_env=False)
+
+    def _get(self, client: httpx.Client, path: str) -> dict[str, Any]:
+        url = self._origin
+        for _ in range(1 + MAX_REDIRECTS):
+            url = url.join(path)
+            if (url.scheme, url.netloc) != (self._origin.scheme, self._origin.netloc):
+                raise self._error(f"it points to {url.scheme}://{url.host}, which is not followed")
+            response = self._send(client, url)
+            if not response.has_redirect_location:
+                break
+            path = response.headers["location"]
+        if response.status_code in (401, 403):
+            raise self._error("it refused the login; check the user and password", LoginRefused)
+        if not response.is_success:
+            kind = _Missing if response.status_code in (400, 404, 405) else RedfishError
+            raise self._error(f"{url.path} gave HTTP {response.status_code}; turn Redfish on", kind)
+        with suppress(ValueError):
+            if isinstance(page := response.json(), dict):
+                return page
+        raise self._error(f"{url.path} is not a Redfish page; check the address")
+
+    def _send(self, client: httpx.Client, url: httpx.URL) -> httpx.Response:
+        try:
+            return client.get(url, headers={"Accept": "application/json"})
+        except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                cause = str(error).partition("failed: ")[2].partition(" (_ssl")[0].rstrip(".")
+                raise self._error(
+                    f"its certificate is not trusted ({cause}); give its authority with "
+                    "--ca-cert FILE, or accept any certificate with --insecure"
+                ) from None
+            cause = str(error) or type(error).__name__
+            raise self._error(f"it does not answer ({cause}); check the address") from None
+
+    def _error(self, text: str, kind: type[RedfishError] = RedfishError) -> RedfishError:
+        return kind(f"BMC {self.address}: {text}.")
