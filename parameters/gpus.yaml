@@ -115,6 +115,18 @@ gpus:
     link_gb_per_s: 300
     best_bf16_gemm_tflops: 271
     source: secondary sources, for the SXM 80 GB model
+  - name: H100-96GB
+    pattern: H100.96 ?GB
+    arch: sm_90
+    compute_units: 132
+    memory_gb: 96
+    memory_tb_per_s: 2.4
+    power_w: 500
+    matrix_tflops: {fp64: 66.9, tf32: 494.7, fp16: 989.4, bf16: 989.4, fp8: 1978.9}
+    vector_tflops: {fp64: 33.5, fp32: 66.9}
+    links: 1
+    link_gb_per_s: 450
+    source: TorchTitan's benchmark notes, for Meta's HBM2e model; rates and link as the SXM model's
   - name: H100
     pattern: H100(?!.*(PCIe|NVL))
     arch: sm_90
@@ -153,3 +165,41 @@ gpus:
     link_gb_per_s: 900
     best_bf16_gemm_tflops: 1745
     source: secondary sources, for the HGX model
+  - name: B300
+    pattern: (?<!G)B300
+    arch: sm_103
+    compute_units: 148
+    memory_gb: 270
+    memory_tb_per_s: 7.7
+    power_w: 1100
+    matrix_tflops: {tf32: 1125, fp16: 2250, bf16: 2250, fp8: 4500}
+    vector_tflops: {fp32: 80}
+    links: 1
+    link_gb_per_s: 900
+    best_bf16_gemm_tflops: 1892
+    source: secondary sources, for the HGX model; the memory figures are unconfirmed
+  - name: GB200
+    pattern: GB200
+    arch: sm_100
+    compute_units: 152
+    memory_gb: 186
+    memory_tb_per_s: 8.0
+    power_w: 1200
+    matrix_tflops: {tf32: 1250, fp16: 2500, bf16: 2500, fp8: 5000}
+    vector_tflops: {fp32: 80}
+    links: 1
+    link_gb_per_s: 900
+    best_bf16_gemm_tflops: 1822
+    source: secondary sources, for one GPU of an NVL72 rack; units and memory are unconfirmed
+  - name: GB300
+    pattern: GB300
+    arch: sm_103
+    compute_units: 152
+    memory_gb: 279
+    memory_tb_per_s: 8.0
+    power_w: 1400
+    matrix_tflops: {tf32: 1250, fp16: 2500, bf16: 2500, fp8: 5000}
+    vector_tflops: {fp32: 80}
+    links: 1
+    link_gb_per_s: 900
+    source: secondary sources, for one GPU of an NVL72 rack; units and memory are unconfirmed

@@ -1,0 +1,207 @@
+"""Move the constants as little as will explain measured runs, and say how sure the result is.
+
+The fit is a maximum of a posterior with heavy tails, so one odd run or one odd constant does not
+drag the rest. Its curvature gives intervals, which widen where the anchors say nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import least_squares
+from scipy.special import log_ndtr
+
+from leverbook.planning.constants import MEMORY_CONSTANTS, TIME_CONSTANTS, Constants
+from leverbook.planning.layer_time import layer_time
+from leverbook.planning.memory import layer_activations, peak_memory
+from leverbook.planning.runs import Runs
+from leverbook.planning.step_time import step_time
+
+Misfit = Callable[[Constants], np.ndarray]
+
+# Of the logarithm of a measurement, between repeats.
+NOISE = 0.02
+# What the model's form misses is common to many runs, so beyond this they add no certainty.
+MOST_INDEPENDENT_RUNS = 40
+# Standard deviations of the logarithm that no constant accounts for, without and with anchors.
+UNANCHORED_TIME_SD, ANCHORED_TIME_SD = 0.13, 0.04
+UNANCHORED_MEMORY_SD, ANCHORED_MEMORY_SD = 0.10, 0.035
+# The two-sided 90% interval, whose upper end is the one-sided 95% bound.
+Z = 1.645
+# The driver's context and the communicators, which PyTorch's figures leave out.
+CONTEXT_GB = 1.5
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Constants, with the anchors that they rest on. The default is unanchored."""
+
+    constants: Constants = field(default_factory=Constants)
+    time_anchors: int = 0
+    memory_anchors: int = 0
+    time_sd: float = UNANCHORED_TIME_SD
+    memory_sd: float = UNANCHORED_MEMORY_SD
+    # Of the time constants, in units of their spreads.
+    covariance: np.ndarray = field(default_factory=lambda: np.eye(len(TIME_CONSTANTS)))
+
+    def time_factor(self, r: Runs) -> np.ndarray:
+        """Return the factor by which each step time may be off, either way, nine times in ten."""
+        slopes = _slopes(lambda k: np.log(step_time(r, k)), self.constants)
+        variance = np.einsum("ni,ij,nj->n", slopes, self.covariance, slopes)
+        return np.exp(Z * np.sqrt(variance + self.time_sd**2))
+
+    def memory_bound(self, estimate_gb: np.ndarray) -> np.ndarray:
+        return estimate_gb * np.exp(Z * self.memory_sd) + CONTEXT_GB
+
+
+def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibration:
+    """Calibrate for one GPU on complete rows that have the columns of `read_measurements`.
+
+    All rows inform the constants. Those of the same GPU and framework then refine them, and only
+    rows of the same GPU make a step time anchored.
+    """
+    anchors = anchors[~anchors.is_layer | (anchors.device == gpu) | anchors.layer_bytes.notna()]
+    anchors = anchors.assign(layer_s=anchors.layer_s.where(anchors.device == gpu))
+    alike = anchors[anchors.device == gpu]
+    if (alike.framework == framework).any():
+        alike = alike[(alike.framework == framework) | alike.is_layer]
+    k = Constants()
+    for rows in [anchors] if len(alike) in (0, len(anchors)) else [anchors, alike]:
+        k = fit(time_misfits(rows), TIME_CONSTANTS, k)
+        k = fit(memory_misfits(rows), MEMORY_CONSTANTS, k)
+    errors = _joined(time_misfits(alike))
+    time_errors = errors(k)
+    time_sd = _pooled_sd(time_errors, ANCHORED_TIME_SD if _has_steps(alike) else UNANCHORED_TIME_SD)
+    slopes = _slopes(errors, k) * _weight(len(time_errors)) / time_sd
+    sized = anchors.peak_mem_gb.notna() | anchors.layer_bytes.notna()
+    both_sides = {"ok", "oom"} <= set(anchors.status)
+    return Calibration(
+        k,
+        time_anchors=len(time_errors),
+        memory_anchors=int((sized | (both_sides & ~anchors.is_layer)).sum()),
+        time_sd=time_sd if _has_steps(alike) else max(time_sd, UNANCHORED_TIME_SD / 2),
+        memory_sd=_memory_sd(anchors, k),
+        covariance=np.linalg.inv(np.eye(len(TIME_CONSTANTS)) + slopes.T @ slopes),
+    )
+
+
+def time_misfits(rows: pd.DataFrame) -> list[Misfit]:
+    """Return functions that give the logarithm of projected over measured time."""
+
+    def layer(r: Runs, k: Constants, routed: bool) -> np.ndarray:
+        return np.sum(list(layer_time(r, k, routed).values()), axis=(0, 1))
+
+    return [
+        *_log_ratio(rows, "step_time_s", step_time),
+        *_log_ratio(rows, "layer_s", _by_kind(layer)),
+    ]
+
+
+def memory_misfits(rows: pd.DataFrame) -> list[Misfit]:
+    """Do the same for memory. A run with no figure still says on which side of full it was."""
+    misfits = [
+        *_log_ratio(rows, "peak_mem_gb", peak_memory),
+        *_log_ratio(rows, "layer_bytes", _by_kind(layer_activations)),
+    ]
+    r = Runs(rows[rows.peak_mem_gb.isna() & ~rows.is_layer])
+    if len(r):
+        side = np.where(r.status == "oom", 1, -1)
+
+        def surprise(k: Constants) -> np.ndarray:
+            return NOISE * np.sqrt(-2 * log_ndtr(side * _fullness(r, k) / NOISE) + 1e-12)
+
+        misfits.append(surprise)
+    return misfits
+
+
+def fit(
+    misfits: Sequence[Misfit],
+    names: tuple[str, ...],
+    prior: Constants,
+    noise: float = NOISE,
+    worth: int = MOST_INDEPENDENT_RUNS,
+) -> Constants:
+    """Return the constants that best balance `misfits` against their distance from `prior`.
+
+    Each misfit counts as at most `worth` runs, each of which scatters by `noise`.
+    """
+    if not misfits:
+        return prior
+
+    def residuals(steps: np.ndarray, soften: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        k = prior.moved(names, steps)
+        errors = [misfit(k) for misfit in misfits]
+        weighted = [soften(e / noise) * _weight(len(e), worth) for e in errors]
+        return np.concatenate([*weighted, 2 * _softened(steps / 2)])
+
+    # The first loss has one minimum to find; the second then lets go of outliers.
+    steps = np.zeros(len(names))
+    for soften in (_softened, _forgiving):
+        steps = least_squares(residuals, steps, ftol=1e-3, max_nfev=30, args=[soften]).x
+    return prior.moved(names, steps)
+
+
+def _softened(x: np.ndarray) -> np.ndarray:
+    """Make the square grow as |x| far from zero."""
+    return x * np.sqrt(2 / (1 + np.sqrt(1 + x**2)))
+
+
+def _forgiving(x: np.ndarray) -> np.ndarray:
+    """Make the square grow as log |x|: Student's t with four degrees of freedom."""
+    return np.sign(x) * np.sqrt(5 * np.log1p(x**2 / 4))
+
+
+def _weight(count: int, worth: int = MOST_INDEPENDENT_RUNS) -> float:
+    return min(1, worth / max(count, 1)) ** 0.5
+
+
+def _log_ratio(
+    rows: pd.DataFrame, column: str, model: Callable[[Runs, Constants], np.ndarray]
+) -> list[Misfit]:
+    r = Runs(rows[rows[column].notna()])
+    return [lambda k: np.log(model(r, k) / getattr(r, column))] if len(r) else []
+
+
+def _by_kind(
+    model: Callable[[Runs, Constants, bool], np.ndarray],
+) -> Callable[[Runs, Constants], np.ndarray]:
+    return lambda r, k: np.where(r.experts > 0, model(r, k, True), model(r, k, False))
+
+
+def _joined(misfits: Sequence[Misfit]) -> Misfit:
+    return lambda k: np.concatenate([np.empty(0), *(misfit(k) for misfit in misfits)])
+
+
+def _has_steps(rows: pd.DataFrame) -> bool:
+    return bool(rows.step_time_s.notna().any())
+
+
+def _slopes(function: Misfit, k: Constants) -> np.ndarray:
+    """Differentiate by each time constant, over half its spread to see past a nearby kink."""
+    base, steps = function(k), 0.5 * np.eye(len(TIME_CONSTANTS))
+    return np.column_stack([(function(k.moved(TIME_CONSTANTS, s)) - base) / 0.5 for s in steps])
+
+
+def _fullness(r: Runs, k: Constants) -> np.ndarray:
+    return np.log(peak_memory(r, k) / (r.gpu_mem_gb - CONTEXT_GB))
+
+
+def _pooled_sd(errors: np.ndarray, usual: float) -> float:
+    """Take the spread from the errors' 90th percentile, or `usual` where they are few or small."""
+    seen = np.quantile(np.abs(errors), 0.9) / Z if len(errors) else 0
+    return float(max(seen, usual))
+
+
+def _memory_sd(anchors: pd.DataFrame, k: Constants) -> float:
+    runs = anchors[~anchors.is_layer]
+    errors = _joined(_log_ratio(runs, "peak_mem_gb", peak_memory))(k)
+    failed = Runs(runs[runs.status == "oom"])
+    # Trust grows with figures, and with failures to set against the runs that fitted.
+    evidence = len(errors) + min(len(failed), len(runs) - len(failed)) / 4
+    usual = ANCHORED_MEMORY_SD + (UNANCHORED_MEMORY_SD - ANCHORED_MEMORY_SD) / (1 + evidence / 2)
+    # The bound must also catch nearly every run that is known to have failed.
+    missed = np.quantile(-_fullness(failed, k), 0.99) / Z if len(failed) else 0
+    return max(_pooled_sd(errors, usual), float(missed))
