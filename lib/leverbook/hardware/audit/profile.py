@@ -15,7 +15,8 @@ FORMAT = 1
 
 
 def folded(text: object) -> str:
-    return re.sub(r"[\W_]", "", str(text)).lower()
+    """Drop case, spaces and punctuation, but not the sign of a number."""
+    return re.sub(r"(?!^-\d)[\W_]", "", str(text)).lower()
 
 
 @dataclass(frozen=True)

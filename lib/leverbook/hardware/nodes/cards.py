@@ -101,8 +101,10 @@ def _pci(capture: Capture) -> Iterator[Card]:
         device = f"{pci.DEVICES}/{address}"
         if vendor := _VENDORS.get(capture.get(f"{device}/vendor") or ""):
             firmware = capture.matching(f"{device}/fw_version/*_fw_version")
-            loaded = [f"{name} {text}" for name, text in sorted(firmware.items()) if int(text, 16)]
-            caps = capture.matching(f"{device}/hwmon/*/power1_cap").values()
+            loaded = [
+                f"{name} {text}" for name, text in sorted(firmware.items()) if text.strip("0x")
+            ]
+            caps = map(pci.number, capture.matching(f"{device}/hwmon/*/power1_cap").values())
             lanes, gt_per_s = pci.link(capture, address)
             module = "amdgpu" if vendor == "AMD" else "nvidia"
             yield Card(
@@ -114,7 +116,7 @@ def _pci(capture: Capture) -> Iterator[Card]:
                 driver=capture.get(f"sys/module/{module}/version"),
                 vbios=capture.get(f"{device}/vbios_version"),
                 firmware=", ".join(loaded) or None,
-                power_cap_w=next((int(microwatts) / 1e6 for microwatts in caps), None) or None,
+                power_cap_w=next((microwatts / 1e6 for microwatts in caps if microwatts), None),
                 performance_level=capture.get(f"{device}/power_dpm_force_performance_level"),
                 numa_node=pci.whole(capture.get(f"{device}/numa_node")),
                 link_lanes=lanes,

@@ -1,0 +1,5 @@
+"""Is a node fit for a job? Judges what the probes on the nodes measured."""
+
+from leverbook.hardware.health.judge import faults, judge_health, nodes_to_exclude, pooled
+
+__all__ = ["faults", "judge_health", "nodes_to_exclude", "pooled"]

@@ -1,0 +1,75 @@
+"""The health check and the audit, as tables, charts and sentences."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from leverbook.hardware.nodes.platform import Platform, short_hosts
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_NAMED_NODES = 40
+MAX_POINTS = 4000
+
+
+def by_nodes(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    """Merge the rows that agree in `columns`, and name their hosts in `nodes`."""
+    hosts = table.groupby(columns, dropna=False, sort=False).host
+    return hosts.agg(short_hosts).rename("nodes").reset_index()
+
+
+def health_chart(health: pd.DataFrame, check: str) -> Any:
+    """Draw one check: a point for each NUMA node or GPU, and a line to its best sample."""
+    from leverbook.reports.charts import BAD, PALETTE, WARN, WIDTH, alt
+
+    rows = health[(health.check == check) & health.typical.notna()]
+    if len(rows) < 2:
+        return None
+    rows = rows.assign(failed=rows.verdict == "fail").sort_values("failed", kind="stable")
+    # On a large cluster, only the nodes that failed keep a line of their own.
+    if rows.host.nunique() > MAX_NAMED_NODES:
+        named = rows.host[rows.failed].unique()[:MAX_NAMED_NODES]
+        rows = rows.assign(line=rows.host.where(rows.host.isin(named), "the others"))
+    else:
+        rows = rows.assign(line=rows.host if rows.host.nunique() > 1 else rows.part)
+    first = rows.iloc[0]
+    columns = ["line", "host", "part", "typical", "best", "failed"]
+    base = alt.Chart(rows[columns].tail(MAX_POINTS)).encode(
+        x=alt.X("typical:Q", title=first.unit, scale=alt.Scale(zero=True)),
+        y=alt.Y("line:N", title=None),
+        color=alt.Color(
+            "failed:N", legend=None, scale=alt.Scale(domain=[False, True], range=[PALETTE[0], BAD])
+        ),
+        tooltip=["host:N", "part:N"]
+        + [alt.Tooltip(f"{name}:Q", format=".4~r") for name in ("typical", "best")],
+    )
+    layers = [base.mark_rule().encode(x2="best:Q"), base.mark_circle(size=90, opacity=0.8)]
+    if rows.limit.notna().any():
+        limit = alt.Chart(rows[["limit"]].head(1)).mark_rule(color=WARN, strokeDash=[4, 3])
+        layers.append(limit.encode(x="limit:Q", tooltip=["limit:Q"]))
+    return alt.layer(*layers).properties(width=WIDTH, title=first.label)
+
+
+def fault_sentences(failed: pd.DataFrame) -> list[tuple[str, str]]:
+    """Return the nodes and the sentence of each distinct fault."""
+    return [(f"{row.nodes}:", row.fault) for row in by_nodes(failed, ["fault"]).itertuples()]
+
+
+def knob_sentences(findings: pd.DataFrame) -> list[tuple[str, str]]:
+    """Return the nodes and a sentence for each knob that is wrong, with its remedy."""
+    wrong = findings[findings.verdict == "fail"]
+    return [
+        (f"{row.nodes}:", f"{row.label} is {row.effective}, not {row.wanted}. {row.remedy}")
+        for row in by_nodes(wrong, ["label", "effective", "wanted", "remedy"]).itertuples()
+    ]
+
+
+def administrator_note(platform: Platform, points: list[tuple[str, str]]) -> str:
+    """Write a plain-text message about `points` that can be pasted into a ticket."""
+    taken = min((node.capture.taken_at for node in platform.nodes), default=None)
+    lines = [f"Leverbook checked {platform.hosts} at {taken}." if taken else "", ""]
+    lines += [f"- {nodes} {sentence}" for nodes, sentence in points]
+    lines += [f"- {alert}" for alert in platform.alerts()]
+    lines += ["", "Rates are the best of repeated samples; a slow node was measured twice."]
+    return "\n".join(lines).lstrip() + "\n"
