@@ -1,0 +1,66 @@
+"""Things that run around the workload on each node: the platform record and telemetry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from leverbook.jobs.site import Site
+from leverbook.jobs.workload import Workload
+from leverbook.onnode.container import IN_CONTAINER
+
+if TYPE_CHECKING:
+    from leverbook.jobs.runs import Run
+
+
+@dataclass(frozen=True)
+class Companion:
+    """Commands for each node, run in the run folder.
+
+    `before` run to their end and `beside` start; after the workload, however it ended, `after`
+    run and `beside` get SIGTERM. @HOST@, @JOB_ID@, @FIRST_NODE@ and @NODES@ are filled in on the
+    node. If `required`, a failure of `before` fails the run, and exit 2 refuses it.
+    """
+
+    name: str
+    first_node_only: bool = False
+    before: list[list[str]] = field(default_factory=list)
+    beside: list[list[str]] = field(default_factory=list)
+    after: list[list[str]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    binds: list[str] = field(default_factory=list)
+    required: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    workload: Workload
+    site: Site
+    folder: Path
+    code: Path
+    uses_slurm: bool = False
+
+    def onnode(self, module: str, *args: object, container: bool = False) -> list[str]:
+        """Return the command for a module of `leverbook.onnode`; in the container, if asked."""
+        python = [IN_CONTAINER, "python3"] if container and self.site.container else ["@PYTHON@"]
+        return [*python, str(self.code), module, *map(str, args)]
+
+
+def plan_companions(plan: RunPlan) -> list[Companion]:
+    return [companion for source in _sources() for companion in source.companions(plan)]
+
+
+def collect(run: Run) -> list[str]:
+    """Let each source finish its part of the run folder, and return their warnings."""
+    return [warning for source in _sources() for warning in source.collect(run)]
+
+
+def _sources() -> list[ModuleType]:
+    # Here, since both import this module.
+    from leverbook.jobs import collectors, survey
+
+    return [survey, collectors]

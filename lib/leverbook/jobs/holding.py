@@ -1,0 +1,246 @@
+"""Keep one job alive for an allocation: submit it once, follow it, and replace it if need be."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from leverbook.errors import InputError
+from leverbook.files import read_stored, write_json, write_text
+from leverbook.jobs import preflight, slurm
+from leverbook.jobs.backends import Job, back_end
+from leverbook.jobs.failures import EXCERPT_LINES, Failure, by_state, tail
+from leverbook.jobs.script import Need, render_script, sbatch_flags, stage_code
+from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus, collect_hosts
+
+FORMAT = 1
+FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2.0, 60.0
+# How long a job may be missing, or the scheduler silent, before we stop waiting for word of it.
+PATIENCE_SECONDS = {GONE: 60.0, UNKNOWN: 3600.0}
+# How long an sbatch that was under way when its launcher died may take to show.
+SUBMISSION_SECONDS = 15.0
+ENDING_SECONDS = 30.0
+_NEVER_STARTS = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)"
+    r"|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
+)
+
+
+class AllocationError(Exception):
+    """No nodes could be had."""
+
+    def __init__(self, failure: Failure, status: JobStatus) -> None:
+        super().__init__(failure.message)
+        self.failure, self.status = failure, status
+
+
+class Holding:
+    def __init__(self, need: Need, folder: Path, tell: Callable[[str], object]) -> None:
+        self.need, self.folder, self.tell = need, folder, tell
+        self.outline: Sequence[str] = ()
+        self.jobs: list[Job] = []
+        self.bad_nodes: dict[str, str] = {}
+        self._replacements = 0
+        if (folder / "allocation.json").exists():
+            stored = read_stored(folder / "allocation.json", FORMAT)
+            self.bad_nodes, self._replacements = stored["bad_nodes"], stored["replacements"]
+            self.jobs = [Job(**job | {"folder": folder / job["folder"]}) for job in stored["jobs"]]
+
+    def save(self) -> None:
+        jobs = [asdict(job) | {"folder": job.folder.name} for job in self.jobs]
+        record = {"jobs": jobs, "bad_nodes": self.bad_nodes, "replacements": self._replacements}
+        write_json(self.folder / "allocation.json", {"format": FORMAT, **record})
+
+    @property
+    def job(self) -> Job:
+        return self.jobs[-1]
+
+    def has(self, name: str) -> bool:
+        """Whether the current job's folder holds a file. Listed, as NFS caches a miss."""
+        return bool(self.jobs) and name in os.listdir(self.job.folder)
+
+    def status(self) -> JobStatus:
+        job = self.job
+        job.job_id = job.job_id or (job.read("started") or "").partition(" ")[0] or None
+        status = back_end(job.kind).status(job)
+        if status.state in PATIENCE_SECONDS and (state := job.own_word()):
+            status = replace(status, state=state)
+        job.job_id = job.job_id or status.job_id
+        if status.has_ended and not job.state:
+            job.state = status.state
+            self.save()
+        return status
+
+    def ensure(self) -> None:
+        """Make sure that there is a job that can take new work."""
+        if self.jobs and not self.job.state and not (self.has("release") or self.has("cancel")):
+            status = self.status()
+            if not (
+                status.has_ended or self.has("exit") or (status.state == GONE and status.job_id)
+            ):
+                return
+        self._replacements = 0
+        self._submit()
+
+    def wait_until(self, is_done: Callable[[], bool], has_begun: Callable[[], bool]) -> JobStatus:
+        """Wait for some work. A job that ends before the work has begun is replaced, or raises."""
+        while True:
+            if not self.jobs:
+                self._submit()
+            status = self._watch(is_done)
+            if is_done() or has_begun():
+                return status
+            self._replace(status)
+
+    def _watch(self, is_done: Callable[[], bool]) -> JobStatus:
+        """Look at the job's files often and ask the scheduler seldom, until either answers."""
+        began = answered = time.monotonic()
+        interval, ask_at, is_ending = FIRST_POLL_SECONDS, began + FIRST_POLL_SECONDS, False
+        told = "running" if self.has("ready.json") else ""
+        while not is_done():
+            now = time.monotonic()
+            if told != "running" and self.has("ready.json"):
+                told = "running"
+                if self.job.kind != "local":
+                    self.tell(f"Job {self.job.job_id} has its nodes.")
+            if not is_ending and self.has("exit"):
+                is_ending, interval, ask_at = True, 0.2, now
+            if now >= ask_at:
+                status = self.status()
+                if status.state not in PATIENCE_SECONDS:
+                    answered = now
+                if status.has_ended or self._is_hopeless(status, now - answered):
+                    return status
+                told = self._tell_news(status, told)
+                # Asking about a process of this machine troubles nobody.
+                longest = LONGEST_POLL_SECONDS if self.job.kind == "sbatch" else FIRST_POLL_SECONDS
+                interval = min(longest, interval * 1.5)
+                ask_at = time.monotonic() + interval
+            time.sleep(min(1.0, 0.05 + (now - began) / 100))
+        return JobStatus("RUNNING", self.job.job_id)
+
+    def _is_hopeless(self, status: JobStatus, silent_s: float) -> bool:
+        if status.state == GONE and not self.job.job_id:
+            return time.time() - self.job.submitted > SUBMISSION_SECONDS
+        if status.state == "PENDING":
+            return bool(_NEVER_STARTS.match(status.reason))
+        return silent_s > PATIENCE_SECONDS.get(status.state, float("inf"))
+
+    def _tell_news(self, status: JobStatus, told: str) -> str:
+        if status.state == "PENDING" and status.reason != "None":
+            news = f"Job {status.job_id} waits in the queue ({status.reason})."
+        elif status.state == UNKNOWN:
+            news = f"There is no word of job {self.job.job_id} ({status.reason}); still waiting."
+        else:
+            return told
+        if news != told:
+            self.tell(news)
+        return news
+
+    def _replace(self, status: JobStatus) -> None:
+        """Submit again if the job's end was no fault of the request's, and not too often."""
+        failure = self._explain(status)
+        if not status.has_ended:
+            back_end(self.job.kind).cancel(self.job)
+            self.job.state = "CANCELLED"
+        if failure.blame == "node":
+            for host in failure.nodes:
+                self.bad_nodes.setdefault(host, "failed under a job")
+        self.save()
+        can_retry = failure.blame == "node" or failure.cause == "unserved"
+        if not can_retry or self._replacements >= self.need.site.resubmits + (not self.job.job_id):
+            raise AllocationError(failure, status)
+        self._replacements += 1
+        self.tell(failure.message)
+        try:
+            self._submit()
+        except AllocationError as error:
+            message = f"{failure.message} No other job could be submitted: {error}"
+            raise AllocationError(replace(failure, message=message), status) from None
+
+    def _explain(self, status: JobStatus) -> Failure:
+        job, log = self.job, tail(self.job.folder / "job.log")
+        excerpt = "\n".join(log.splitlines()[-EXCERPT_LINES:])
+        if broken := dict(re.findall(r"^leverbook: broken node (\S+): (.*)$", log, re.M)):
+            self.bad_nodes |= broken
+            reasons = "; ".join(f"{host} {reason}" for host, reason in list(broken.items())[:8])
+            message = f"Job {job.job_id} found broken nodes and ended with exit 42: {reasons}."
+            return Failure("node", "broken_nodes", message, list(broken), excerpt)
+        if failure := by_state(status, excerpt):
+            return failure
+        if status.state == "PENDING":
+            message = f"The job can never start ({status.reason}), so it was cancelled."
+            return Failure("scheduler", "rejected", message)
+        if status.state == "COMPLETED" or (status.state == GONE and not job.job_id):
+            return Failure("scheduler", "unserved", "The last job never came to this work.")
+        if not status.has_ended:
+            return Failure("scheduler", "lost", f"The scheduler has no word of job {job.job_id}.")
+        if not self.has("started") and status.nodes:
+            host = status.nodes[0]
+            self.bad_nodes[host] = f"cannot write {self.folder}"
+            message = f"{host} cannot write {self.folder}. Every node must share that folder."
+            return Failure("node", "broken_nodes", message, [host], excerpt)
+        said = re.findall("^leverbook: (.*)$", log, re.M)
+        message = f"The job failed before the workload: {said[-1] if said else 'see its log'}."
+        return Failure("site", "setup", message, excerpt=excerpt)
+
+    def _submit(self) -> None:
+        exclude = list(dict.fromkeys([*self.need.exclude, *self.bad_nodes]))
+        need = replace(self.need, exclude=exclude)
+        try:
+            if self.jobs or self.bad_nodes:
+                preflight.check_nodes(need)
+        except InputError as error:
+            failure = Failure("scheduler", "rejected", str(error))
+            raise AllocationError(failure, JobStatus("FAILED")) from None
+        name, folder = f"leverbook-{secrets.token_hex(5)}", self.folder / str(len(self.jobs) + 1)
+        stage_code(self.folder / "code")
+        (self.folder / "queue").mkdir(mode=0o700, exist_ok=True)
+        write_text(folder / "batch.sh", render_script(need, name, folder, self.outline))
+        job = Job(name, need.kind, folder, time.time(), socket.gethostname(), cluster=need.cluster)
+        self.jobs.append(job)
+        self.save()
+        try:
+            flags = [word for flag in sbatch_flags(need, name) for word in flag]
+            back_end(need.kind).submit(job, flags)
+        except slurm.Rejected as error:
+            job.state = "FAILED"
+            message = f"SLURM refused the job: {' '.join(str(error).split())}"
+            raise AllocationError(
+                Failure("scheduler", "rejected", message), JobStatus("FAILED")
+            ) from None
+        finally:
+            self.save()
+        if need.kind == "sbatch":
+            without = f", without {collect_hosts(self.bad_nodes)}" if self.bad_nodes else ""
+            self.tell(f"Submitted job {job.job_id or name}{without}.")
+
+    def end(self, order: str, has_stopped: Callable[[], bool] = lambda: True) -> JobStatus:
+        """Tell the holder to `release` or `cancel`, then make sure that the job ends."""
+        (self.job.folder / order).touch()
+        deadline = time.monotonic() + ENDING_SECONDS
+        # A holder that has the time stops the collectors properly; scancel would not leave it.
+        while self.has("ready.json") and not self.has("exit") and time.monotonic() < deadline:
+            if order == "cancel" and has_stopped():
+                break
+            time.sleep(0.05)
+        if not self.has("exit"):
+            back_end(self.job.kind).cancel(self.job)
+        return self.settle(10.0)
+
+    def settle(self, patience_s: float = ENDING_SECONDS) -> JobStatus:
+        """Wait a little for a job that is ending to have ended."""
+        deadline, pause = time.monotonic() + patience_s, 0.05
+        while not (status := self.status()).has_ended and time.monotonic() < deadline:
+            if status.state in PATIENCE_SECONDS:
+                break
+            time.sleep(pause := min(4.0, pause * 2))
+        if not status.has_ended and status.state != "RUNNING" and (state := self.job.own_word()):
+            return replace(status, state=state)
+        return status

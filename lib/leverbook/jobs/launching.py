@@ -1,0 +1,126 @@
+"""One job for one run, in a stage's folder: resume it, start it, or only show its script."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from leverbook.errors import InputError
+from leverbook.files import PathLike
+from leverbook.jobs import manifest, preflight, requests
+from leverbook.jobs.allocation import Allocation, Tell, quiet
+from leverbook.jobs.companions import RunPlan
+from leverbook.jobs.manifest import UNFINISHED
+from leverbook.jobs.runs import MANIFEST, Run, is_run, read_run
+from leverbook.jobs.script import Need, render_script
+from leverbook.jobs.site import Site
+from leverbook.jobs.workload import Workload
+
+# Long enough for the kernel of a launcher that was killed to notice and leave.
+LOCK_SECONDS = 8
+_RUN_ENTRIES = (*manifest.FOLDERS, "job", "platform", "outcome.json")
+_STAGE_ENTRIES = ("result.json", "report.html", "launch.ipynb", "tables")
+
+
+def launch(
+    workload: Workload,
+    site: Site,
+    folder: PathLike,
+    *,
+    profile: bool = True,
+    exclude: Iterable[str] = (),
+    fresh: bool = False,
+    tell: Tell = quiet,
+) -> Run:
+    """Run the workload in a job of its own, or finish the unfinished run in `folder`.
+
+    An earlier run there is kept under `earlier/`. An interrupt cancels the job and is raised again.
+    """
+    folder, exclude = Path(os.path.abspath(folder)), list(exclude)
+    need = preflight.need_of(workload, site, exclude)
+    asked = manifest.prepare(_plan(need, folder), profile).manifest
+    is_resuming = is_run(folder) and read_run(folder).state == UNFINISHED and not fresh
+    if is_resuming and read_run(folder).manifest["digest"] != asked["digest"]:
+        raise InputError(
+            f"{folder}: holds an unfinished run of another workload or site; "
+            "add --fresh to cancel it, or choose another --out."
+        )
+    if not is_run(folder):
+        _check_vacant(folder)
+        preflight.check_nodes(need)
+    with _locked(folder):
+        if is_run(folder) and not is_resuming:
+            if read_run(folder).state == UNFINISHED:
+                Allocation(need, folder / "job", quiet).cancel(folder)
+            preflight.check_nodes(need)
+            tell(f"The earlier run is kept in {_set_aside(folder)}.")
+        allocation = Allocation(need, folder / "job", tell)
+        return allocation.run(workload, folder, profile=profile, is_last=True)
+
+
+def batch_script(
+    workload: Workload, site: Site, folder: PathLike, *, exclude: Iterable[str] = ()
+) -> str:
+    """Return the script that `launch` would submit. Nothing is written, and SLURM is not asked."""
+    folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
+    plan = _plan(need, folder)
+    outline = requests.outline(manifest.prepare(plan, True).request, plan.uses_slurm)
+    return render_script(need, "leverbook", folder / "job" / "1", outline)
+
+
+def unfinished_folder(workload: Workload, stage: str = "launch") -> Path | None:
+    """Return the newest folder under `outputs/` with an unfinished run of this workload file."""
+    pattern = MANIFEST if stage == "launch" else f"runs/*/{MANIFEST}"
+    for folder in sorted(Path("outputs").absolute().glob(f"{stage}-*"), reverse=True):
+        for path in folder.glob(pattern):
+            with suppress(InputError):
+                run = read_run(path.parent)
+                if run.state == UNFINISHED and run.manifest["workload"]["path"] == str(
+                    workload.path
+                ):
+                    return folder
+    return None
+
+
+def _plan(need: Need, folder: Path) -> RunPlan:
+    return RunPlan(need.workload, need.site, folder, folder / "job" / "code", need.kind != "local")
+
+
+def _check_vacant(folder: Path) -> None:
+    for name in (*_RUN_ENTRIES, MANIFEST):
+        path = folder / name
+        if path.is_file() or (path.is_dir() and any(p.name != "plan.json" for p in path.iterdir())):
+            raise InputError(f"{folder}: already has a '{name}' of yours; choose another --out.")
+
+
+def _set_aside(folder: Path) -> Path:
+    names = (folder / "earlier" / str(number) for number in itertools.count(1))
+    target = next(path for path in names if not path.exists())
+    target.mkdir(parents=True)
+    for name in (*_STAGE_ENTRIES, *_RUN_ENTRIES, MANIFEST):
+        with suppress(FileNotFoundError):
+            (folder / name).rename(target / name)
+    return target
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        # Some parallel file systems are mounted without locks.
+        with suppress(NotImplementedError):
+            lock.acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise InputError(
+            f"{folder}: another launcher is following this run; wait for it, or give a new --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

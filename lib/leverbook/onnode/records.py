@@ -1,0 +1,89 @@
+"""What a job writes down: JSON files, each rank's journal, and never a secret."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import socket
+from typing import Any, Mapping, Sequence
+
+HIDDEN = "(secret)"
+# Not SIGUSR1 or SIGUSR2, which training scripts take as the order to save a checkpoint.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 5) - 5
+
+_SECRET_NAME = re.compile(
+    r"(TOKEN|KEY|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|COOKIE|WEBHOOK|AUTHORIZATION"
+    r"|(^|[_-])(PASS|AUTH|JWT|PAT|DSN)|_PWD|_HEADERS|CONNECTION_STRING)\d*($|[_-])",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(
+    r"(?<=://)[^/\s@]+(?=@)|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}"
+    r"|(?<=token=)[^&\s]+|(?<=password=)[^&\s]+|-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*"
+)
+
+
+def host_name() -> str:
+    """Return this node's name as the scheduler knows it."""
+    return os.environ.get("LEVERBOOK_HOST") or socket.gethostname()
+
+
+def read_json(path: str) -> Any:
+    with open(path, encoding="utf-8") as file:
+        return json.load(file)
+
+
+def write_json(path: str, value: Any) -> None:
+    scratch = f"{path}.{os.getpid()}.part"
+    with open(scratch, "w", encoding="utf-8") as file:
+        json.dump(value, file)
+    os.replace(scratch, path)
+
+
+def note(run_folder: str, rank: object, event: str, **fields: Any) -> None:
+    """Append one event to a rank's journal."""
+    line = json.dumps({"event": event, **fields}, default=str) + "\n"
+    with open(os.path.join(run_folder, "ranks", f"{rank}.jsonl"), "ab", buffering=0) as file:
+        file.write(line.encode())
+
+
+def public_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return variables or settings with whatever looks like a secret hidden."""
+    secrets = _secrets_of(values)
+    return {
+        name: HIDDEN if value and _SECRET_NAME.search(name) else value and _scrub(value, secrets)
+        for name, value in sorted(values.items())
+        if not name.startswith("BASH_FUNC_")
+    }
+
+
+def public_command(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+    """Return a command without the secrets among `values` or after flags like `--api-key`."""
+    secrets, shown = _secrets_of(values), []
+    for previous, word in zip(["", *argv], argv):
+        name, equals, _ = word.partition("=")
+        follows_flag = previous.startswith("-") and "=" not in previous and word[:1] != "-"
+        if follows_flag and _SECRET_NAME.search(previous):
+            shown.append(HIDDEN)
+        elif equals and " " not in name and _SECRET_NAME.search(name):
+            shown.append(f"{name}={HIDDEN}")
+        else:
+            shown.append(_scrub(word, secrets))
+    return shown
+
+
+def scrub(text: str) -> str:
+    """Return a piece of a log without the secrets of this process's environment."""
+    return _scrub(text, _secrets_of(os.environ))
+
+
+def _secrets_of(values: Mapping[str, Any]) -> list[str]:
+    # A short value, such as "1", also occurs where it is no secret.
+    return [v for name, v in values.items() if v and len(v) >= 8 and _SECRET_NAME.search(name)]
+
+
+def _scrub(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return _SECRET_VALUE.sub(HIDDEN, text)
