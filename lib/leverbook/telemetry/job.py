@@ -1,0 +1,210 @@
+"""One job's telemetry: each sensor once, cut to the job, with the window that figures cover."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from leverbook.errors import InputError
+from leverbook.telemetry.series import Series, Window, listing, natural_order
+from leverbook.telemetry.totals import gap_limit_s, interval_s
+
+# A host, and a GPU's index there; the index is empty for the host itself.
+Device = tuple[str, str]
+# Written only when something happens, so they say nothing about the pace or extent of sampling.
+SPARSE_METRICS = ("kernel_calls", "kernel_time_s", "kernels_dropped", "figure_of_merit", "marker")
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """The samples of one job."""
+
+    # The files that hold the samples, and the job that was picked from them.
+    path: Path
+    job: str | None
+    series: dict[str, dict[Device, list[Series]]] = field(repr=False)
+    models: dict[Device, str]
+    # Second dies, whose power and energy the first die of their module reports.
+    second_dies: frozenset[Device]
+    span: Window
+    window: Window
+    # What `window` is, in words.
+    window_name: str
+    warnings: list[str]
+    # How many nodes the job had, by the scheduler's word; 0 if nothing says.
+    nodes: int = 0
+    # The samples trained on inside `window`.
+    samples: float | None = None
+    clock_offset_s: float = 0.0
+    counter_mode: str | None = None
+
+    def of(self, metric: str) -> dict[Device, list[Series]]:
+        return self.series.get(metric, {})
+
+    def one(self, metric: str, device: Device) -> Series | None:
+        return next(iter(self.of(metric).get(device, ())), None)
+
+    @cached_property
+    def heartbeats(self) -> dict[Device, Series]:
+        """For each device, in order, the series that shows when it was sampled."""
+        first_choices = ["utilization_pct", "power_w", "cpu_busy_cores"]
+        found: dict[Device, Series] = {}
+        for metric in [*first_choices, *sorted(self.series.keys() - set(SPARSE_METRICS))]:
+            for device, parts in self.of(metric).items():
+                found.setdefault(device, parts[0])
+        order = sorted(found, key=lambda device: tuple(map(natural_order, device)))
+        return {device: found[device] for device in order}
+
+    @property
+    def gpus(self) -> list[Device]:
+        return [device for device in self.heartbeats if device[1]]
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(host for host, _ in self.heartbeats))
+
+    @cached_property
+    def interval_s(self) -> float:
+        """The usual time between samples; NaN for a single scrape."""
+        return pd.Series([interval_s(s.times_s) for s in self.heartbeats.values()]).median()
+
+    def table(self) -> pd.DataFrame:
+        """Return every sample as a row of `time`, `host`, `gpu`, `metric`, `part` and `value`."""
+        every = [s for devices in self.series.values() for parts in devices.values() for s in parts]
+        lengths = [len(s.values) for s in every]
+        times_ms = np.concatenate([s.times_s for s in every]) * 1000
+        columns = {"time": pd.to_datetime(times_ms.round().astype("int64"), unit="ms", utc=True)}
+        for name in ("host", "gpu", "metric", "part"):
+            columns[name] = pd.Categorical([getattr(s, name) for s in every]).repeat(lengths)
+        return pd.DataFrame(columns | {"value": np.concatenate([s.values for s in every])})
+
+
+def assemble(
+    raw: list[Series], path: Path, job: str | None, warnings: list[str], source: str
+) -> Telemetry:
+    """Pick one job out of what a reader gave. The window is the whole job."""
+    job = _choose_job(raw, job, source, warnings)
+    models = {(s.host, s.gpu): s.model for s in raw if s.model}
+    if job:
+        raw = _of_job(raw, job, warnings)
+    series = _each_sensor_once(s for s in raw if s.metric != "identity" and len(s.values))
+    second_dies = _drop_silent_power_sensors(series, models)
+    regular = [
+        part
+        for metric, devices in series.items()
+        if metric not in SPARSE_METRICS
+        for parts in devices.values()
+        for part in parts
+    ]
+    if not regular:
+        raise InputError(f"{source}: has no GPU or host samples; export those too.")
+    span = Window(min(s.times_s[0] for s in regular), max(s.times_s[-1] for s in regular))
+    name = "the whole job" if job else "all samples"
+    stated = [int(s.part) for s in raw if s.metric == "job" and s.part.isdecimal()]
+    nodes = max(stated, default=0)
+    return Telemetry(path, job, series, models, second_dies, span, span, name, warnings, nodes)
+
+
+def _choose_job(raw: list[Series], job: str | None, source: str, warnings: list[str]) -> str | None:
+    jobs = sorted({s.job for s in raw if s.job}, key=natural_order, reverse=True)
+    if job and not jobs:
+        warnings.append(f"The telemetry names no jobs, so all of it was taken as job {job}.")
+    elif job and job not in jobs:
+        raise InputError(
+            f"{source}: has no job '{job}'; its jobs are {listing(jobs)}. Check --job."
+        )
+    elif not job and len(jobs) > 1:
+        raise InputError(f"{source}: has the jobs {listing(jobs)}; choose one with --job.")
+    return (job or jobs[0]) if jobs else None
+
+
+def _of_job(raw: list[Series], job: str, warnings: list[str]) -> list[Series]:
+    """Omnistat marks a job's nodes in a series of its own; other exporters label each GPU."""
+    marks = defaultdict(list)
+    for series in raw:
+        if series.metric == "job":
+            marks[series.host].append(series)
+    stays = {
+        host: _last_stay(of_host, job, warnings)
+        for host, of_host in marks.items()
+        if any(series.job == job for series in of_host)
+    }
+    if not stays:
+        return [series for series in raw if series.job == job]
+    kept = []
+    for series in raw:
+        if (stay := stays.get(series.host)) and series.job in ("", job):
+            # A kernel's totals are differenced from their first value, wherever that lies.
+            start_s = -np.inf if series.metric.startswith("kernel") else stay.start_s
+            inside = (series.times_s >= start_s) & (series.times_s <= stay.end_s)
+            kept.append(series if inside.all() else series.take(inside))
+    return kept
+
+
+def _last_stay(marks: list[Series], job: str, warnings: list[str]) -> Window:
+    """Return a job's first and last sample on a node, after any other job that interrupted it."""
+    own = np.unique(np.concatenate([s.times_s for s in marks if s.job == job]))
+    others = np.concatenate([[], *(s.times_s for s in marks if s.job != job)])
+    for before in np.flatnonzero(np.diff(own) > gap_limit_s(own))[::-1]:
+        if ((others > own[before]) & (others < own[before + 1])).any():
+            warnings.append(f"Job {job} ran more than once; only its last attempt was used.")
+            return Window(own[before + 1], own[-1])
+    return Window(own[0], own[-1])
+
+
+def _each_sensor_once(raw: Iterable[Series]) -> dict[str, dict[Device, list[Series]]]:
+    """Join a sensor's pieces in time order, and keep the best of its names that reads anything."""
+    grouped: dict[tuple[str, Device], dict[int, dict[str, list[Series]]]] = {}
+    for s in raw:
+        by_name = grouped.setdefault((s.metric, (s.host, s.gpu)), {})
+        by_name.setdefault(s.preference, {}).setdefault(s.part, []).append(s)
+    series: dict[str, dict[Device, list[Series]]] = {}
+    for (metric, device), by_name in grouped.items():
+        choices = [[_joined(pieces) for pieces in by_name[n].values()] for n in sorted(by_name)]
+        alive = (parts for parts in choices if any(part.values.any() for part in parts))
+        series.setdefault(metric, {})[device] = next(alive, choices[0])
+    return series
+
+
+def _joined(pieces: Sequence[Series]) -> Series:
+    first = pieces[0]
+    if len(pieces) == 1 and (first.times_s[1:] > first.times_s[:-1]).all():
+        return first
+    times_s, rows = np.unique(np.concatenate([s.times_s for s in pieces]), return_index=True)
+    return replace(first, times_s=times_s, values=np.concatenate([s.values for s in pieces])[rows])
+
+
+def _drop_silent_power_sensors(
+    series: dict[str, dict[Device, list[Series]]], models: dict[Device, str]
+) -> frozenset[Device]:
+    """Remove power that reads 0 W throughout, and what an MI250's second die repeats."""
+    power, energy = series.get("power_w", {}), series.get("energy_j", {})
+    watts = {device: parts[0].values.mean() for device, parts in power.items()}
+    first_dies = {
+        (host, gpu): (host, str(int(gpu) - 1))
+        for host, gpu in {*power, *energy, *series.get("utilization_pct", ())}
+        if gpu.isdecimal() and int(gpu) % 2
+    }
+    # Exports often lose the model. Its sign is a host on which no odd GPU draws power.
+    unshared_hosts = {device[0] for device in first_dies if watts.get(device)}
+    second_dies = set()
+    for device, first_die in first_dies.items():
+        own_w, first_w = watts.get(device, 0.0), watts.get(first_die, 0.0)
+        if "MI250" in models.get(device, "").upper():
+            repeats = abs(own_w - first_w) < 0.01 * first_w
+            is_second = (not own_w or repeats) and bool(first_w or first_die in energy)
+        else:
+            is_second = device[0] not in unshared_hosts and first_w > 0
+        if is_second:
+            second_dies.add(device)
+            energy.pop(device, None)
+    for device, mean_w in watts.items():
+        if device in second_dies or not mean_w:
+            del power[device]
+    return frozenset(second_dies)

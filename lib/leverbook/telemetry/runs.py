@@ -1,0 +1,27 @@
+"""The telemetry that `launch` left in a run folder."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leverbook.errors import InputError
+from leverbook.telemetry.counters import FIGURES, measure_counters
+from leverbook.telemetry.energy import ENERGY_FIGURES, measure_energy
+from leverbook.telemetry.reading import read_telemetry
+
+if TYPE_CHECKING:
+    from leverbook.jobs.runs import Run
+
+TELEMETRY_FOMS = (*ENERGY_FIGURES, *FIGURES)
+
+
+def run_foms(run: Run) -> dict[str, float | None]:
+    """Return energy, power and counter rates over a run's timed steps; None where unknown."""
+    unknown: dict[str, float | None] = dict.fromkeys(TELEMETRY_FOMS)
+    try:
+        telemetry = read_telemetry(run.telemetry_folder, run=run)
+    except InputError:
+        return unknown
+    if list(telemetry.window) != list(run.window or ()):
+        return unknown
+    return measure_energy(telemetry).foms | measure_counters(telemetry).foms

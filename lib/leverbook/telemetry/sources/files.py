@@ -1,0 +1,120 @@
+"""Read a telemetry file, or a folder of them, telling each format by its content."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, cast
+
+from isal import igzip, isal_zlib
+
+from leverbook.errors import InputError
+from leverbook.files import decode_text
+from leverbook.telemetry.series import Series, short_host
+from leverbook.telemetry.sources.exports import EXPOSED_SAMPLE, read_exposition, read_json_lines
+from leverbook.telemetry.sources.names import UNNAMED_HOST
+from leverbook.telemetry.sources.proc import read_proc
+from leverbook.telemetry.sources.sheets import read_sheet
+
+_DATA_FILE = re.compile(r"[^.].*\.(csv|tsv|jsonl|ndjson|prom)(\.gz)?", re.IGNORECASE)
+_HOST_IN_NAME = re.compile(r"(.+)\.(nvidia|amd)-smi\.csv")
+_HEAD_BYTES = 65_536
+
+
+def read_series(path: Path, warnings: list[str]) -> list[Series]:
+    """Read a file or a folder of files, adding to `warnings` what had to be skipped."""
+    return _read_folder(path, warnings) if path.is_dir() else _read_file(path, warnings)
+
+
+def _read_file(path: Path, warnings: list[str]) -> list[Series]:
+    """Return the series in one file that hold at least a sample."""
+    try:
+        with path.open("rb") as file:
+            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
+            stream = cast(IO[bytes], igzip.open(file)) if is_gzip else file
+            series = [s for s in _parse(stream, path, warnings) if len(s.values)]
+    except (OSError, EOFError, isal_zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read ({cause}); check or copy it again.") from None
+    if not series:
+        raise InputError(
+            f"{path}: has no samples of any metric that Leverbook knows; export those of "
+            "Omnistat, DCGM or AMD's device-metrics-exporter."
+        )
+    named = _HOST_IN_NAME.fullmatch(path.name)
+    return _on_host(series, short_host(named[1])) if named else series
+
+
+def _parse(stream: IO[bytes], path: Path, warnings: list[str]) -> Iterator[Series]:
+    head = stream.read(_HEAD_BYTES)
+    start = decode_text(head).lstrip()
+    if not start:
+        raise InputError(f"{path}: is empty; collect or export it again.")
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path}: is a workbook or an archive; save it as CSV, or unpack it.")
+    if start.startswith("{"):
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            lines = iter(decode_text(head + stream.read()).encode().splitlines(keepends=True))
+        else:
+            lines = _lines(head.removeprefix(codecs.BOM_UTF8), stream)
+        is_sampler = start.startswith('{"format"')
+        return read_proc(lines, path) if is_sampler else read_json_lines(lines, path, warnings)
+    text = decode_text(head + stream.read())
+    samples = [line.strip() for line in start.splitlines()[:200] if line[:1] not in ("", "#")]
+    if samples and sum(bool(EXPOSED_SAMPLE.match(line)) for line in samples) > len(samples) / 2:
+        return read_exposition(text, path)
+    return iter(read_sheet(text, path, warnings))
+
+
+def _lines(head: bytes, stream: IO[bytes]) -> Iterator[bytes]:
+    yield from (head + stream.readline()).splitlines(keepends=True)
+    yield from stream
+
+
+def _read_folder(folder: Path, warnings: list[str]) -> list[Series]:
+    """Read the data files in a folder and one level down. A bad one among good ones is skipped."""
+    found = sorted([*folder.glob("*"), *folder.glob("*/*")])
+    paths = [path for path in found if _DATA_FILE.fullmatch(path.name) and path.is_file()]
+    by_file, refusals = {}, []
+    for path in paths:
+        try:
+            by_file[path] = _read_file(path, warnings)
+        except InputError as error:
+            refusals.append(error)
+    if refusals and not by_file:
+        raise refusals[0]
+    if not by_file:
+        raise InputError(
+            f"{folder}: holds no .jsonl, .csv or .prom files and is not a VictoriaMetrics "
+            "database; check the path."
+        )
+    warnings += [f"Skipped {refusal}" for refusal in refusals]
+    if not _logs_collide(by_file):
+        return [series for of_file in by_file.values() for series in of_file]
+    warnings.append(f"{folder}: its logs name no host, so each is named after its file or folder.")
+    return [
+        series
+        for path, of_file in by_file.items()
+        for series in _on_host(of_file, path.stem if path.parent == folder else path.parent.name)
+    ]
+
+
+def _logs_collide(by_file: dict[Path, list[Series]]) -> bool:
+    """Tell if two logs without a host read one sensor at one time, so are of different hosts."""
+    spans: dict[tuple[str, str], list[tuple[Path, float, float]]] = {}
+    for path, of_file in by_file.items():
+        for series in of_file:
+            if series.host == UNNAMED_HOST:
+                start, end = series.times_s.min(), series.times_s.max()
+                others = spans.setdefault((series.metric, series.gpu), [])
+                if any(file != path and start < b and a < end for file, a, b in others):
+                    return True
+                others.append((path, start, end))
+    return False
+
+
+def _on_host(series: list[Series], host: str) -> list[Series]:
+    return [replace(s, host=host) if s.host == UNNAMED_HOST else s for s in series]
