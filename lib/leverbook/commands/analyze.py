@@ -9,6 +9,15 @@ from leverbook.commands.common import StageOptions, stage_options
 
 @click.command("analyze")
 @click.argument("path", required=False)
+@click.option(
+    "--comm-kernel",
+    "comm_kernels",
+    multiple=True,
+    metavar="TEXT",
+    help="Count kernels whose name holds TEXT as communication. May be repeated.",
+)
+@click.option("--gpu", metavar="NAME", help="Use this GPU's peaks, such as MI300X.")
+@click.option("--executor", metavar="WHERE", help="local, slurm or a Dask scheduler's address.")
 @stage_options
 def command(options: StageOptions, **flags: Any) -> int:
     """Find where the time goes, and verify each finding.

@@ -71,6 +71,7 @@ class StageOptions:
 
     def run(self, stage: str, parameters: Mapping[str, Any], then: str | None = None) -> int:
         """Run the notebook `stage`, and `then` on its folder; report; return the exit code."""
+        from leverbook.reports.parameters import declared_parameters
         from leverbook.reports.stage import stage_folder
 
         folder = stage_folder(stage, parameters.get("out"))
@@ -78,7 +79,9 @@ class StageOptions:
         try:
             executed = [self.execute(stage, folder, parameters)]
             if then:
-                executed.append(self.execute(then, folder, {}))
+                wanted = declared_parameters(self.notebook(then))
+                shared = {name: value for name, value in parameters.items() if name in wanted}
+                executed.append(self.execute(then, folder, shared))
         except InputError:
             # A refusal leaves nothing behind.
             if was_empty and [path.name for path in folder.iterdir()] == [f"{stage}.ipynb"]:

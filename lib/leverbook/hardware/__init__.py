@@ -1,5 +1,5 @@
 """GPUs and the nodes around them."""
 
-from leverbook.hardware.peaks import GPUS, Gpu, gpu_named, identify_gpu
+from leverbook.hardware.peaks import GPUS, Gpu, chosen_gpu, gpu_named, identify_gpu
 
-__all__ = ["GPUS", "Gpu", "gpu_named", "identify_gpu"]
+__all__ = ["GPUS", "Gpu", "chosen_gpu", "gpu_named", "identify_gpu"]

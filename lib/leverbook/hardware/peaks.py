@@ -9,6 +9,10 @@ from leverbook.errors import InputError
 from leverbook.files import shipped
 from leverbook.schema import convert, read_yaml, suggest
 
+# What well-tuned kernels reach, where no measurement says otherwise.
+ATTAINABLE_COMPUTE_SHARE = 0.7
+ATTAINABLE_BANDWIDTH_SHARE = 0.8
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -31,6 +35,16 @@ class Gpu:
     best_bf16_gemm_tflops: float | None = None
     # The part of the card that this device is: below 1 for a partition.
     card_share: float = field(default=1.0)
+
+    @property
+    def attainable_tb_per_s(self) -> float:
+        return self.memory_tb_per_s * ATTAINABLE_BANDWIDTH_SHARE
+
+    def attainable_share(self, dtype: str) -> float:
+        """Return the part of the peak that a large matrix product reaches."""
+        if self.best_bf16_gemm_tflops and dtype in ("bf16", "fp16", "fp8"):
+            return self.best_bf16_gemm_tflops * self.card_share / self.matrix_tflops["bf16"]
+        return ATTAINABLE_COMPUTE_SHARE
 
     def partition(self, compute_units: int) -> Gpu:
         """Return a partition's peaks. Its compute is its share; the bandwidth is the card's."""
@@ -57,6 +71,16 @@ def identify_gpu(device_name: str | None, compute_units: int | None = None) -> G
             is_partition = compute_units and compute_units < gpu.compute_units
             return gpu.partition(compute_units) if compute_units and is_partition else gpu
     return None
+
+
+def chosen_gpu(name: str | None, tflops: float | None, tb_per_s: float | None) -> Gpu | None:
+    """Return the peaks that a user asked for, by name or in figures; None if they did not."""
+    if tflops is None and tb_per_s is None:
+        return gpu_named(name) if name else None
+    if not (tflops and tb_per_s and tflops > 0 and tb_per_s > 0):
+        raise InputError("peak_tflops and peak_tb_per_s go together; give both, above zero.")
+    peaks = dict.fromkeys(("fp64", "fp32", "fp16", "bf16", "fp8"), tflops)
+    return Gpu(name or "your GPU", "", 0, 0, tb_per_s, 0, peaks, {}, "your parameters", "")
 
 
 def gpu_named(name: str) -> Gpu:

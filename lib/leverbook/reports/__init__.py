@@ -9,6 +9,7 @@ from leverbook.reports.display import (
     show_chart,
     show_code,
     show_links,
+    show_list,
     show_table,
     tiles,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "show_chart",
     "show_code",
     "show_links",
+    "show_list",
     "show_table",
     "tiles",
 ]

@@ -38,11 +38,9 @@ def headline(
     answer: str, points: Iterable[str | tuple[str, str]] = (), tone: Tone = "neutral"
 ) -> None:
     """Show a stage's answer. A point is a sentence, or a bold lead and the text after it."""
-    pairs = [("", point) if isinstance(point, str) else point for point in points]
-    items = "".join(f"<li><b>{escape(lead)}</b> {escape(text)}</li>" for lead, text in pairs)
+    pairs = _pairs(points)
     _publish(
-        f'<div class="lb-headline lb-{tone}"><h2>{escape(answer)}</h2>'
-        + (f"<ul>{items}</ul></div>" if items else "</div>"),
+        f'<div class="lb-headline lb-{tone}"><h2>{escape(answer)}</h2>{_bullets(pairs)}</div>',
         "\n".join([answer, *(f"- {lead} {text}" for lead, text in pairs)]),
     )
 
@@ -60,6 +58,12 @@ def tiles(figures: Mapping[str, str | None]) -> None:
 def show_code(text: str, title: str | None = None) -> None:
     """Show preformatted text, folded under `title` if one is given."""
     _publish(_folded(f"<pre>{escape(text)}</pre>", title), text)
+
+
+def show_list(title: str, items: Iterable[str | tuple[str, str]]) -> None:
+    """Show points, as `headline` takes them, folded under a title; nothing if there are none."""
+    if points := _pairs(items):
+        _publish(_folded(_bullets(points), title), "\n".join(map(" ".join, points)))
 
 
 def show_links(links: Mapping[str, str]) -> None:
@@ -149,6 +153,18 @@ def _cell(value: Any, spec: str) -> str:
     if len(text) <= LONG_TEXT_CHARS or is_sentence:
         return escape(text)
     return _folded(f"<code>{escape(text)}</code>", text[: LONG_TEXT_CHARS - 20] + "…")
+
+
+def _pairs(points: Iterable[str | tuple[str, str]]) -> list[tuple[str, str]]:
+    return [("", point) if isinstance(point, str) else point for point in points]
+
+
+def _bullets(pairs: list[tuple[str, str]]) -> str:
+    items = ""
+    for lead, text in pairs:
+        first, *more = escape(text).split("\n")
+        items += f"<li><b>{escape(lead)}</b> {first}{''.join(f'<div>{m}</div>' for m in more)}</li>"
+    return f"<ul>{items}</ul>" if items else ""
 
 
 def _folded(html: str, title: str | None) -> str:

@@ -1,7 +1,8 @@
 """Render executed notebooks as one HTML file that needs no network.
 
 Code is left out. Two cell tags shape the page: the outputs of a `headline` cell move to the top,
-and a `notebook-only` cell is dropped. So is a `##` section whose code showed nothing.
+the last notebook's first, and a `notebook-only` cell is dropped. So is a `##` section whose code
+showed nothing.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
     sections: list[_Section] = []
     for notebook in notebooks:
         sections.append(_Section(""))
+        earlier_top, top = top, []
         for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
             tags = cell["metadata"].get("tags", [])
             if "notebook-only" in tags:
@@ -63,6 +65,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                 sections[-1].blocks += blocks
                 sections[-1].has_code = True
                 sections[-1].has_output |= bool(blocks)
+        top += earlier_top
     shown = [s for s in sections if s.has_output or (s.title and not s.has_code)]
     has_charts = any(isinstance(b, dict) for b in top + [b for s in shown for b in s.blocks])
     environment = jinja2.Environment(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 RESULT_FORMAT = 1
+_COMMON_FIELDS = ("format", "stage", "summary", "exit_code", "warnings")
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -70,6 +71,12 @@ class Stage:
         self.name = name
         self.folder = stage_folder(name, out)
         self.warnings: list[str] = []
+
+    def read_result(self) -> dict[str, Any]:
+        """Return the fields that an earlier notebook finished with, and take over its warnings."""
+        result = read_stored(self.folder / "result.json", RESULT_FORMAT)
+        self.warn(*result["warnings"])
+        return {name: value for name, value in result.items() if name not in _COMMON_FIELDS}
 
     def warn(self, *sentences: str) -> None:
         """Add sentences to the result's warnings."""

@@ -1,0 +1,196 @@
+"""Turn a job's traces into claims, each with its evidence and a next step."""
+
+from __future__ import annotations
+
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from leverbook.diagnosis import advice
+from leverbook.diagnosis.claims import Claim, rank_claims
+from leverbook.files import plain
+from leverbook.hardware import Gpu
+from leverbook.traces import (
+    Recording,
+    collective_table,
+    find_straggler,
+    idle_table,
+    launch_figures,
+    match_collectives,
+    path_table,
+    read_recording,
+    roofline_table,
+    sample_folder,
+)
+from leverbook.traces.activity import IDLE_KINDS
+from leverbook.traces.ranks import waiting_shares
+
+EVIDENCE_ROWS = 3
+_DOING = {
+    "compute": "computing",
+    "transfer": "copying",
+    "dataloader": "waiting for its data loader",
+    "host_sync": "in blocking syncs",
+    "host_dispatch": "inside ops and launches",
+    "host_other": "in other host work",
+}
+
+
+def trace_claims(recording: Recording, matched: pd.DataFrame) -> list[Claim]:
+    """Return a claim for each kind of time that the ranks lose; none if the verdict is withheld."""
+    ranks = recording.judged
+    if not ranks:
+        return []
+    shares = {
+        kind: fmean([s.time_ms[kind] / s.window_ms for s in ranks]) for kind in ranks[0].time_ms
+    }
+    beyond = {
+        side: fmean([s.excess_ms[side] / s.window_ms for s in ranks]) for side in ranks[0].excess_ms
+    }
+    waiting = waiting_shares(recording, matched).mean()
+    idle, modelled = idle_table(recording), roofline_table(recording)
+    claims = [
+        *(
+            _idle_claim(recording, kind, shares[kind], idle[idle["kind"] == kind])
+            for kind in IDLE_KINDS
+        ),
+        _transfer_claim(recording, shares["transfer"]),
+        _communication_claim(recording, matched, shares["communication"] - waiting),
+        _straggler_claim(recording, matched, waiting),
+        *(
+            _roofline_claim(side, share, modelled[modelled["bound"] == side])
+            for side, share in beyond.items()
+        ),
+    ]
+    paths = path_table(recording)
+    savings = dict(zip(paths["kind"], paths["saving"], strict=True)) if len(paths) else {}
+    # One rank's replay cannot tell its waiting from its transfers.
+    if waiting > shares["communication"] / 10:
+        savings.pop("communication", None)
+    for claim in claims:
+        claim.replayed_saving = savings.get(claim.kind)
+    return rank_claims(claim for claim in claims if claim.share and claim.share > 1e-9)
+
+
+def claim_basis(recording: Recording, comm_kernels: list[str]) -> dict[str, Any]:
+    """Return what the claims are about, for the recheck: files, peaks and modelled ops. No sums."""
+    ranks = recording.judged
+    peaks = list({repr(s.peak): s.peak for s in ranks if s.peak}.values())
+    modelled = roofline_table(recording)
+    return {
+        "comm_kernels": comm_kernels,
+        "ops": dict(zip(modelled["op"], modelled["family"], strict=True)),
+        "peaks": [_attainable(peak) for peak in peaks],
+        "traces": [
+            {"rank": s.rank, "file": s.path, "peak": peaks.index(s.peak) if s.peak else None}
+            for s in ranks
+        ],
+    }
+
+
+def _attainable(gpu: Gpu) -> dict[str, Any]:
+    peaks = gpu.vector_tflops | gpu.matrix_tflops
+    tflops = {dtype: peak * gpu.attainable_share(dtype) for dtype, peak in peaks.items()}
+    return {"gpu": gpu.name, "tflops": tflops, "tb_per_s": gpu.attainable_tb_per_s}
+
+
+def _where(op: str, frame: str) -> str:
+    return " at ".join(filter(None, [op.partition("#_")[0], frame]))
+
+
+def _idle_claim(recording: Recording, kind: str, share: float, rows: pd.DataFrame) -> Claim:
+    named = rows[(rows["op"] != "") | (rows["frame"] != "")].head(EVIDENCE_ROWS)
+    evidence = [f"{row.ms:,.2f} ms in {_where(row.op, row.frame)}" for row in named.itertuples()]
+    finding, next_step = advice.idle(kind, rows, launch_figures(recording), recording.has_gpu)
+    return Claim(
+        kind,
+        share,
+        finding,
+        next_step,
+        evidence or [f"{rows['ms'].sum():,.2f} ms outside any op or annotation"],
+    )
+
+
+def _transfer_claim(recording: Recording, share: float) -> Claim:
+    copies = pd.concat([s.work[s.work["kind"] == "transfer"] for s in recording.judged])
+    top = (
+        copies.groupby("kernel")[["kernel_ms", "launches"]].sum() / len(recording.judged)
+    ).nlargest(EVIDENCE_ROWS, "kernel_ms")
+    evidence = [f"{ms:,.2f} ms in {count:,.0f} × {name}" for name, ms, count in top.itertuples()]
+    name = top.index[0] if len(top) else ""
+    finding = f"Copies run with no kernel beside them, most of all {name}."
+    return Claim("transfer", share, finding, advice.transfer(name), evidence)
+
+
+def _communication_claim(recording: Recording, matched: pd.DataFrame, share: float) -> Claim:
+    table = collective_table(recording, matched)
+    if table.empty:
+        return Claim("communication", None, "", "")
+    evidence = [
+        f"{row.total_ms:,.2f} ms in {row.calls:,.0f} × {row.collective}"
+        + (f" of {row.mib:,.2f} MiB" if row.mib > 0 else "")
+        + f", {row.overlap:.0%} of it under compute"
+        for row in table.head(EVIDENCE_ROWS).itertuples()
+        if row.total_ms > 0
+    ]
+    known = table[table["collective"] != "unknown"].groupby("collective")["total_ms"].sum()
+    main = known.idxmax() if len(known) else ""
+    hidden = table["hidden_ms"].sum() / max(table["total_ms"].sum(), 1e-9)
+    subject = f"Collectives, chiefly {main}," if main else "Collectives"
+    finding = f"{subject} hold up the step: compute hides {hidden:.0%} of their time."
+    is_alone = not (matched["match"] >= 0).any()
+    return Claim("communication", share, finding, advice.communication(main, is_alone), evidence)
+
+
+def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) -> Claim:
+    if not share:
+        return Claim("straggler", None, "", "")
+    paired = matched[matched["match"] >= 0]
+    evidence = [
+        f"{paired['wait_ns'].sum() / 1e6 / len(recording.judged):,.2f} ms of waiting a rank, in "
+        f"{paired['match'].nunique():,} collectives matched across "
+        f"{paired['rank'].nunique():,} ranks"
+    ]
+    late = find_straggler(recording, matched)
+    if late is None:
+        finding = "Ranks wait for each other in collectives, but none stands out as the late one."
+        return Claim("straggler", share, finding, advice.UNEVEN_RANKS, evidence)
+    who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
+    if late.whole_host:
+        who = f"Host {late.host}, and rank {late.rank} most,"
+    finding = (
+        f"{who} is late: it causes {late.blame:.0%} of the waiting, and spends "
+        f"{late.extra_ms:,.1f} ms "
+        f"a step more than the others {_DOING[late.kind]}"
+        + (f" ({late.culprit})." if late.culprit else ".")
+    )
+    details = {"doing": late.kind, "whole_host": late.whole_host}
+    step = advice.straggler(late.kind)
+    return Claim(
+        "straggler", share, finding, step, evidence, rank=late.rank, host=late.host, details=details
+    )
+
+
+def _roofline_claim(side: str, share: float, rows: pd.DataFrame) -> Claim:
+    if rows.empty:
+        return Claim(side, None, "", "")
+    evidence = [
+        f"{row.excess_ms:,.2f} ms in {row.op} ({row.shape}), at "
+        + (f"{row.tflops_per_s:,.1f} TFLOP/s" if side == "compute" else f"{row.tb_per_s:,.2f} TB/s")
+        + f", {row.efficiency:.0%} of what is attainable"
+        for row in rows.nlargest(EVIDENCE_ROWS, "excess_ms").itertuples()
+        if row.excess_ms > 0
+    ]
+    worst = rows.groupby(["op", "family", "dtype"])["excess_ms"].sum().idxmax()
+    limit = "compute" if side == "compute" else "memory bandwidth"
+    finding = f"Ops bound by {limit} run slower than the device can, most of all {worst[0]}."
+    return Claim(side, share, finding, advice.roofline(side, *worst[1:]), evidence)
+
+
+def sample_result() -> dict[str, Any]:
+    """Return what the recheck needs of an analysis, for the embedded sample."""
+    recording = read_recording(folder := sample_folder())
+    claims = [claim.record() for claim in trace_claims(recording, match_collectives(recording))]
+    basis = claim_basis(recording, [])
+    return plain({"path": folder, "withheld": None, "foms": {}, "claims": claims, "basis": basis})

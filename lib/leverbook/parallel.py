@@ -1,0 +1,171 @@
+"""Run one function over many files: in local processes, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from leverbook.errors import InputError
+from leverbook.files import cache_folder
+
+T = TypeVar("T")
+
+# Below this much work, starting processes costs more than it saves.
+_POOL_FROM_BYTES = 40 * 2**20
+_BYTES_PER_FILE = 2**22
+_GZIP_RATIO = 15
+MAX_LOCAL_WORKERS = 16
+DEFAULT_SLURM_WORKERS = 4
+_CONNECT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Executor:
+    """`where` is `local`, `slurm` or a Dask scheduler's address.
+
+    `slurm` holds arguments for dask-jobqueue's SLURMCluster.
+    """
+
+    where: str = "local"
+    workers: int | None = None
+    slurm: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.where not in ("local", "slurm") and "://" not in self.where:
+            raise InputError(
+                f"The executor '{self.where}' is unknown; use local, slurm, "
+                "or a Dask scheduler's address such as tcp://HOST:8786."
+            )
+        if self.workers is not None and self.workers < 1:
+            raise InputError(f"There cannot be {self.workers} workers; ask for 1 or more.")
+
+    def map(
+        self, function: Callable[[Path], T], paths: Sequence[Path], doing: str
+    ) -> list[T | InputError]:
+        """Return each file's result, or why it has none. A lost worker's files are tried again."""
+        from tqdm import tqdm
+
+        task = partial(_or_refusal, function)
+        finished = (
+            self._locally(task, paths) if self.where == "local" else self._on_dask(task, paths)
+        )
+        bar = tqdm(finished, doing, len(paths), leave=False, unit="file", delay=1, mininterval=1)
+        results = dict(iter(bar))
+        return [results[path] for path in paths]
+
+    def _locally(
+        self, task: Callable[[Path], Any], paths: Sequence[Path]
+    ) -> Iterator[tuple[Path, Any]]:
+        workers = min(self.workers or min(_usable_cores(), MAX_LOCAL_WORKERS), len(paths))
+        if workers < 2 or (self.workers is None and sum(map(_weight, paths)) < _POOL_FROM_BYTES):
+            yield from ((path, task(path)) for path in paths)
+            return
+        waiting = dict.fromkeys(paths)
+        while waiting:
+            try:
+                for path, result in _in_pool(task, list(waiting), workers):
+                    del waiting[path]
+                    yield path, result
+            except BrokenExecutor:
+                # Alone, the file that kills its worker shows itself, and has all the memory.
+                path = next(iter(waiting))
+                del waiting[path]
+                try:
+                    yield from _in_pool(task, [path], 1)
+                except BrokenExecutor:
+                    yield path, _killed(path)
+
+    def _on_dask(
+        self, task: Callable[[Path], Any], paths: Sequence[Path]
+    ) -> Iterator[tuple[Path, Any]]:
+        with self._dask_client(len(paths)) as client:
+            from distributed import KilledWorker
+            from distributed import as_completed as as_finished
+
+            futures = {client.submit(task, path, pure=False): path for path in paths}
+            for future in as_finished(futures):
+                try:
+                    yield futures[future], future.result()
+                except KilledWorker:
+                    yield futures[future], _killed(futures[future])
+
+    @contextmanager
+    def _dask_client(self, files: int) -> Iterator[Any]:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise InputError(
+                f"The executor '{self.where}' needs Dask; install Leverbook with its [dask] extra."
+            ) from None
+        with ExitStack() as stack:
+            try:
+                scheduler = self.where
+                if scheduler == "slurm":
+                    scheduler = stack.enter_context(self._slurm_cluster(files))
+                client = stack.enter_context(Client(scheduler, timeout=_CONNECT_SECONDS))
+            except (OSError, RuntimeError, TypeError, ValueError) as error:
+                cause = " ".join(str(error.__cause__ or error).split())
+                raise InputError(
+                    f"The executor '{self.where}' did not start ({cause}); check its settings."
+                ) from None
+            yield client
+
+    @contextmanager
+    def _slurm_cluster(self, files: int) -> Iterator[Any]:
+        from dask_jobqueue import SLURMCluster
+
+        workers = min(self.workers or DEFAULT_SLURM_WORKERS, files)
+        settings = {"cores": 1, "memory": "4GiB", "job_name": "leverbook", **self.slurm}
+        settings.setdefault("log_directory", str(cache_folder("dask-logs")))
+        settings["scheduler_options"] = {"dashboard_address": None, "dashboard": False} | dict(
+            settings.get("scheduler_options", {})
+        )
+        # Throwaway certificates, since whoever reaches a scheduler can run code on its workers.
+        settings.setdefault("security", True)
+        settings.setdefault("shared_temp_directory", str(cache_folder("dask-logs")))
+        cache_folder("dask-logs").mkdir(mode=0o700, parents=True, exist_ok=True)
+        with SLURMCluster(n_workers=workers, **settings) as cluster:
+            # Adapting replaces a job that is lost.
+            cluster.adapt(minimum=workers, maximum=workers)
+            yield cluster
+
+
+def _or_refusal(function: Callable[[Path], T], path: Path) -> T | InputError:
+    try:
+        return function(path)
+    except InputError as refusal:
+        return refusal.with_traceback(None)
+
+
+def _in_pool(
+    task: Callable[[Path], Any], paths: list[Path], workers: int
+) -> Iterator[tuple[Path, Any]]:
+    # Unlike the standard pool, loky's neither forks a threaded kernel nor imports the caller again.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    try:
+        futures = {pool.submit(task, path): path for path in paths}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _killed(path: Path) -> InputError:
+    return InputError(f"{path}: each worker that read it died; give the workers more memory.")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _weight(path: Path) -> int:
+    size = path.stat().st_size if path.is_file() else 0
+    return _BYTES_PER_FILE + size * (_GZIP_RATIO if path.suffix == ".gz" else 1)

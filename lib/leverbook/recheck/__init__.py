@@ -1,0 +1,9 @@
+"""The second derivation of every claim.
+
+It shares only the byte-level readers and their repairs with the analysis. It links, classifies
+and sums by methods of its own, and keeps no cache.
+"""
+
+from leverbook.recheck.verdicts import judge, rederive
+
+__all__ = ["judge", "rederive"]

@@ -1,0 +1,145 @@
+"""One rank's shares of time, derived again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from leverbook.errors import InputError
+from leverbook.recheck.arithmetic import beyond_roofline
+from leverbook.recheck.events import Events, read_events
+from leverbook.recheck.links import launches_of, owners_of
+from leverbook.recheck.sweep import Spans, Sweep
+from leverbook.recheck.waiting import Collective, list_collectives
+
+_COMM = "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|msccl"
+_LOADER = r"^enumerate\(DataLoader\)"
+_STEP = r"^ProfilerStep#\d{1,18}$"
+_CLOCK_SLACK_NS = 20_000
+
+
+@dataclass
+class RankFigures:
+    window_ns: int
+    shares: dict[str, float]
+    exposed_comm: Spans
+    collectives: list[Collective]
+
+
+def recheck_rank(path: Path, basis: Mapping[str, Any], peaks: Mapping[Path, Any]) -> RankFigures:
+    events = read_events(path, basis["ops"])
+    gpu, steps = events.where("kernel fill copy"), events.where("note", _STEP)
+    steps = steps[np.argsort(events.start[steps])]
+    if not len(gpu):
+        return _host_only(path, events, steps)
+
+    comm = events.where(
+        "kernel", "(?i)" + "|".join([_COMM, *map(re.escape, filter(None, basis["comm_kernels"]))])
+    )
+    compute, copies = np.setdiff1d(events.where("kernel fill"), comm), events.where("copy")
+    launch = launches_of(events, gpu)
+    launched = launch[gpu][launch[gpu] >= 0]
+    feeders = np.unique(events.track[launched if len(launched) else events.where("op")])
+    host = events.where("op call")
+    window = _gpu_window(events, gpu, steps)
+    sweep = Sweep(
+        {
+            "window": window,
+            "kernels": events.spans(compute),
+            "communication": events.spans(comm),
+            "transfer": events.spans(copies),
+            "dataloader": events.spans(events.where("note", _LOADER)),
+            "host_sync": _drained(events, gpu, launch, feeders),
+            "host_dispatch": events.spans(host[np.isin(events.track[host], feeders)]),
+        }
+    )
+    order = ["kernels", "communication", "transfer", "dataloader", "host_sync", "host_dispatch"]
+    op = owners_of(events, events.where("op"), np.unique(launched))
+    figures = _figures(sweep, order, list_collectives(events, comm, launch, op, steps))
+    if peak := peaks.get(path):
+        for side, ns in beyond_roofline(
+            events, compute, gpu, op[launch], basis["ops"], peak, window
+        ).items():
+            figures.shares[side] = ns / figures.window_ns
+    return figures
+
+
+def _figures(sweep: Sweep, order: list[str], collectives: list[Collective]) -> RankFigures:
+    window_ns = max(sweep.total(sweep.open["window"]), 1)
+    slices = sweep.first_fit(order, "window")
+    slices["host_other"] = slices.pop("rest")
+    del slices["kernels"]
+    shares = {kind: sweep.total(chosen) / window_ns for kind, chosen in slices.items()}
+    return RankFigures(window_ns, shares, sweep.spans(slices["communication"]), collectives)
+
+
+def _hull(spans: Spans) -> Spans:
+    return spans[0].min(keepdims=True), spans[1].max(keepdims=True)
+
+
+def _gpu_window(events: Events, gpu: np.ndarray, steps: np.ndarray) -> Spans:
+    """The GPU's span, less what ended more than a step before the first step."""
+    if len(steps):
+        begin, end = events.spans(steps)
+        recent = gpu[events.end[gpu] - begin[0] >= -(end - begin).mean()]
+        gpu = recent if len(recent) else gpu
+    return _hull(events.spans(gpu))
+
+
+def _drained(events: Events, gpu: np.ndarray, launch: np.ndarray, feeders: np.ndarray) -> Spans:
+    """Each blocking call, and after it as much of the gap as the call spent waiting on the GPU."""
+    busy = Sweep({"gpu": events.spans(gpu)})
+    origin = busy.edges[0]
+    worked = np.append(0, np.cumsum(busy.lengths * busy.open["gpu"]))
+    starts = np.sort(events.start[gpu])
+    latest_end = np.maximum.accumulate(events.end[gpu][np.argsort(events.start[gpu])])
+
+    def waited_ns(calls: np.ndarray) -> np.ndarray:
+        before, after = (
+            np.interp(t - origin, busy.edges - origin, worked) for t in events.spans(calls)
+        )
+        return np.rint(after - before).astype(np.int64)
+
+    to_host, frees = events.where("copy", "DtoH"), events.where("call", "(cuda|hip)Free$")
+    held = np.concatenate(
+        [
+            np.setdiff1d(events.where("call", "Memcpy"), events.where("call", "Async")),
+            events.where("call", "Synchronize"),
+            frees[waited_ns(frees) > 0],
+            launch[events.where("copy", "Pageable")],
+            launch[to_host[events.end[to_host] <= events.end[launch[to_host]]]],
+        ]
+    )
+    calls = np.unique(held[(held >= 0) & np.isin(events.track[held], feeders)])
+    begin, returned = events.spans(calls)
+    begun = np.searchsorted(starts, returned)
+    is_empty = (begun == 0) | (latest_end[begun - 1] <= returned + _CLOCK_SLACK_NS)
+    gap = np.append(starts, latest_end[-1])[begun] - returned
+    return begin, returned + is_empty * np.clip(gap, 0, waited_ns(calls))
+
+
+def _host_only(path: Path, events: Events, steps: np.ndarray) -> RankFigures:
+    everything, ops = events.where("op note call"), events.where("op")
+    if not len(everything):
+        raise InputError(f"{path}: holds no ops or annotations; record with ProfilerActivity.CPU.")
+    marks = next(rows for rows in (steps, ops, everything) if len(rows))
+    on_main = ops[events.track[ops] == np.bincount(events.track[marks]).argmax()]
+    gloo = events.where("note", "^gloo:")
+    sweep = Sweep(
+        {
+            "window": events.spans(steps) if len(steps) else _hull(events.spans(everything)),
+            "dataloader": events.spans(events.where("note", _LOADER)),
+            "kernels": events.spans(
+                np.setdiff1d(on_main, events.where("op", "c10d|^record_param_comms"))
+            ),
+            "communication": events.spans(gloo),
+        }
+    )
+    itself, nothing = np.arange(len(events.start)), np.full(len(events.start) + 1, -1)
+    collectives = list_collectives(events, gloo, itself, nothing, steps)
+    return _figures(sweep, ["dataloader", "kernels", "communication"], collectives)

@@ -1,0 +1,74 @@
+"""Derive the shares of all ranks again, and hold each claim against them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from leverbook.errors import InputError
+from leverbook.parallel import Executor
+from leverbook.recheck.rank import RankFigures, recheck_rank
+from leverbook.recheck.sweep import Sweep
+from leverbook.recheck.waiting import find_waiting
+
+
+@dataclass
+class Rederived:
+    shares: dict[str, float] = field(default_factory=dict)
+    # How much waiting each rank caused.
+    caused_ns: Counter[int] = field(default_factory=Counter)
+    # Why there are no shares, if there are none.
+    obstacle: str = "There is no trace to derive it from."
+
+
+def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rederived:
+    """Return each kind's share, as the mean over the raw traces that `basis` lists."""
+    paths = [Path(trace["file"]) for trace in basis["traces"]]
+    peaks = {
+        path: basis["peaks"][trace["peak"]]
+        for path, trace in zip(paths, basis["traces"], strict=True)
+        if trace["peak"] is not None
+    }
+    subject = {key: basis[key] for key in ("ops", "comm_kernels")}
+    task = partial(recheck_rank, basis=subject, peaks=peaks)
+    ranks: dict[int, RankFigures] = {}
+    for trace, figures in zip(
+        basis["traces"], (executor or Executor()).map(task, paths, "Rechecking"), strict=True
+    ):
+        if isinstance(figures, InputError):
+            return Rederived(obstacle=f"A trace could not be read again: {figures}")
+        ranks[trace["rank"]] = figures
+    waits, caused = find_waiting({rank: figures.collectives for rank, figures in ranks.items()})
+    totals: dict[str, float] = {}
+    for rank, figures in ranks.items():
+        sweep = Sweep({"waiting": waits[rank], "exposed": figures.exposed_comm})
+        waiting = sweep.total(sweep.open["waiting"] & sweep.open["exposed"]) / figures.window_ns
+        shares = figures.shares | {"straggler": waiting}
+        shares["communication"] -= waiting
+        for kind, share in shares.items():
+            totals[kind] = totals.get(kind, 0) + share / len(ranks)
+    return Rederived(totals, caused)
+
+
+def judge(claim: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[str, Any]:
+    """Return the claim with its verdict. `tolerance` is in the unit of a share."""
+
+    def verdict(word: str, why: str) -> dict[str, Any]:
+        return {**claim, "verdict": word, "recheck": why, "rechecked_share": share}
+
+    share = again.shares.get(claim["kind"])
+    if not again.shares:
+        return verdict("inconclusive", again.obstacle)
+    if share is None or claim["share"] is None:
+        return verdict("inconclusive", "The traces give no second figure for it.")
+    if abs(share - claim["share"]) > tolerance:
+        return verdict("refuted", f"The raw traces give {share:.1%}, not {claim['share']:.1%}.")
+    if claim["kind"] == "straggler" and claim.get("rank") is not None:
+        latest, most = (again.caused_ns.most_common(1) or [(-1, 0)])[0]
+        if again.caused_ns[claim["rank"]] < 0.9 * most:
+            return verdict("refuted", f"The raw traces make rank {latest} the late one.")
+    return verdict("verified", f"The raw traces give {share:.1%}.")

@@ -1,0 +1,125 @@
+"""A recording's headline figures, and sentences about its tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from leverbook.reports.analysis.time_charts import budget_chart
+from leverbook.reports.display import alert, format_number, show_chart, tiles
+from leverbook.traces import Recording, rank_table
+
+# Above this, a profiled step says little about an unprofiled one.
+NOTABLE_OVERHEAD = 1.1
+
+
+def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
+    """Show the main figures, one bar of where the time goes, and what limits them."""
+    ranks = rank_table(recording)
+    devices = sorted({s.device.name for s in recording.shown if s.device.name})
+    has_span = recording.has_gpu and ranks["span_ms"].sum() > 0
+
+    def figure(name: str, unit: str, factor: float = 1) -> str | None:
+        return None if foms.get(name) is None else f"{format_number(foms[name] * factor)}{unit}"
+
+    tiles(
+        {
+            "a step": figure("step_time_s", " ms", 1e3),
+            "samples a second": figure("samples_per_s", ""),
+            "of the GPU's span is busy": f"{(ranks['busy_ms'] / ranks['span_ms']).mean():.0%}"
+            if has_span and recording.judged
+            else None,
+            "matrix TFLOP/s a GPU": figure("matrix_tflops", ""),
+            "ranks traced": f"{len(recording):,} of {recording.world_size:,}"
+            if len(recording)
+            else None,
+            "device": (", ".join(devices) or "Unnamed GPU" if recording.has_gpu else "Host only")
+            if len(recording)
+            else None,
+        }
+    )
+    if recording.judged:
+        show_chart(budget_chart(ranks))
+    alert(*_caveats(recording, foms), tone="neutral")
+    if count := len(recording.warnings):
+        alert(
+            recording.warnings[0]
+            if count == 1
+            else f"There are {count} warnings about the traces: see Trace health."
+        )
+
+
+def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
+    caveats = []
+    if any(summary.is_synthetic for summary in recording.summaries):
+        caveats.append(
+            "These traces are synthetic: a simulated job with planted faults, not a measurement."
+        )
+    if len(recording) < recording.world_size:
+        caveats.append(
+            f"This is a subset, {len(recording):,} of {recording.world_size:,} ranks. "
+            "Waiting for the others counts as communication."
+        )
+    traced, timed = recording.step_time_s, foms.get("step_time_s")
+    if traced and timed and traced > NOTABLE_OVERHEAD * timed:
+        caveats.append(
+            f"A profiled step took {format_number(traced * 1e3)} ms, {traced / timed:.1f} times an "
+            "unprofiled one. The profiler slows the host, so the host's shares are overstated."
+        )
+    return caveats
+
+
+def describe_steps(steps: pd.DataFrame) -> str:
+    if steps.empty:
+        return "The trace marks no steps. For a step time, call step() on a scheduled profiler."
+    steady = steps[steps["role"] == "steady"]["step_ms"]
+    sentences = []
+    if len(steady) == 1:
+        sentences.append(
+            f"One steady step of {format_number(steady.iloc[0])} ms, so no variance is known."
+        )
+    elif len(steady) and steady.mean() > 0:
+        sentences.append(
+            f"{len(steady):,} steady steps take {format_number(steady.mean())} ms on average, "
+            f"from {format_number(steady.min())} to {format_number(steady.max())}, with a "
+            f"standard deviation of {steady.std() / steady.mean():.1%}."
+        )
+    for role, rows in steps[steps["role"] != "steady"].groupby("role"):
+        numbers = ", ".join(map(str, rows["step"].head(8))) + (" and more" if len(rows) > 8 else "")
+        sentences.append(f"Left out as {role}: step {numbers}.")
+    return " ".join(sentences)
+
+
+def describe_launches(figures: Mapping[str, float]) -> str:
+    if not figures:
+        return ""
+    sentence = (
+        f"{figures['short_share']:.0%} of the {figures['kernels']:,.0f} kernels last under "
+        f"10 µs, and take {figures['short_time_share']:.0%} of kernel time; the median lasts "
+        f"{format_number(figures['median_kernel_us'])} µs."
+    )
+    if "launches_per_s" in figures:
+        sentence += (
+            f" The host makes {figures['launches_per_s']:,.0f} launches a second, "
+            f"at {format_number(figures['median_launch_us'])} µs for the median call."
+        )
+    return sentence
+
+
+def describe_peak(recording: Recording, modelled: pd.DataFrame, work: pd.DataFrame) -> str:
+    if not recording.has_gpu:
+        return ""
+    if modelled.empty:
+        return "No op has a model: that needs record_shapes=True, and no graph replay."
+    total_ms = work[work["category"] != "Communication"]["gpu_ms"].sum()
+    covered = f"Modelled ops take {modelled['gpu_ms'].sum() / total_ms:.0%} of the ops' GPU time."
+    first = recording.shown[0]
+    if not (peak := first.peak):
+        return (
+            f"{covered} No peak is known for {first.device.name or 'this unnamed GPU'}, so there are "
+            "rates but no roofline. Name the GPU with --gpu, or set peak_tflops and peak_tb_per_s."
+        )
+    part = f", scaled to a partition of {peak.compute_units} units" if peak.card_share < 1 else ""
+    return f"{covered} Peaks are for the {peak.name}{part}, from {peak.source}."

@@ -1,0 +1,126 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from leverbook.reports.display import Tone, alert, headline, show_list
+
+Claim = Mapping[str, Any]
+
+KIND_LABELS = {
+    "dataloader": "Data loader",
+    "host_sync": "Blocking syncs",
+    "host_dispatch": "Launch overhead",
+    "host_other": "Other host work",
+    "transfer": "Copies",
+    "communication": "Communication",
+    "straggler": "Waiting for a rank",
+    "compute": "Slow compute",
+    "memory_bandwidth": "Slow memory access",
+    "throttling": "Throttling",
+    "host_cpu": "Host CPU",
+    "host_io": "Host I/O",
+    "hardware_errors": "Hardware errors",
+}
+_CAUSES = {
+    "dataloader": "The data loader is the bottleneck",
+    "host_sync": "Blocking syncs are the bottleneck",
+    "host_dispatch": "Launch overhead is the bottleneck",
+    "host_other": "Host work outside PyTorch's ops is the bottleneck",
+    "transfer": "Copies are the bottleneck",
+    "communication": "Communication is the bottleneck",
+    "straggler": "Waiting for a late rank is the bottleneck",
+    "compute": "Compute kernels short of their peak are the largest loss",
+    "memory_bandwidth": "Memory-bound kernels short of their peak are the largest loss",
+}
+FINDINGS_ON_TOP = 3
+WORTH_MENTION = 0.02
+
+
+def _label(claim: Claim) -> str:
+    return KIND_LABELS.get(claim["kind"], claim["kind"])
+
+
+def _stake(claim: Claim) -> str:
+    if claim["share"] is None:
+        return f"{_label(claim)}."
+    speedup = claim.get("best_speedup")
+    best = f", at best {speedup:,.2f}× faster without it" if speedup else ""
+    return f"{_label(claim)}: {claim['share']:.1%}{best}."
+
+
+def _verified(claims: Sequence[Claim]) -> list[Claim]:
+    return [c for c in claims if c["verdict"] == "verified" and c["share"] is not None]
+
+
+def answer_sentence(result: Mapping[str, Any]) -> str:
+    """Return an analysis in one sentence."""
+    diagnosis, verified = result["diagnosis"], _verified(result["claims"])
+    if diagnosis == "withheld":
+        return f"No verdict: {result['withheld']}."
+    if diagnosis == "unverified":
+        return "No verdict: the main findings have not been verified."
+    if diagnosis == "healthy":
+        return "This run is healthy: no verified cause costs 5% of its time."
+    claim = next(claim for claim in verified if claim["kind"] == diagnosis)
+    cause = _CAUSES.get(diagnosis, f"{_label(claim)} is the bottleneck")
+    if diagnosis == "straggler" and claim.get("rank") is not None:
+        cause = f"Waiting for rank {claim['rank']} is the bottleneck"
+    return f"{cause}: {claim['share']:.0%} of the time is at stake."
+
+
+def show_answer(result: Mapping[str, Any]) -> None:
+    """Show the answer, the largest verified findings, and apart from them the refuted."""
+    claims = result["claims"]
+    top = [c for c in _verified(claims) if c["share"] >= WORTH_MENTION][:FINDINGS_ON_TOP]
+    points: list[str | tuple[str, str]] = [
+        (_stake(c), f"{c['finding']}\nNext: {c['next_step']}") for c in top
+    ]
+    if result["diagnosis"] == "withheld":
+        points += [warning for warning in result.get("warnings", []) if "withheld" in warning][:1]
+    tones: dict[str, Tone] = {"healthy": "good", "withheld": "warn", "unverified": "warn"}
+    headline(answer_sentence(result), points, tones.get(result["diagnosis"], "neutral"))
+    refuted = [claim for claim in claims if claim["verdict"] == "refuted"]
+    alert(*(f"Refuted, so set aside: {_label(c)}. {c['recheck']}" for c in refuted), tone="bad")
+
+
+def show_evidence(claims: Sequence[Claim]) -> None:
+    """Show every finding that still stands, with its evidence, folded."""
+    show_list(
+        "All findings, with their evidence",
+        [
+            (
+                _stake(c) + ("" if c["verdict"] == "verified" else " Not verified."),
+                "\n".join(
+                    [
+                        c["finding"],
+                        *(f"· {line}" for line in c["evidence"]),
+                        f"Next: {c['next_step']}",
+                    ]
+                ),
+            )
+            for c in claims
+            if c["verdict"] != "refuted" and (c["share"] is None or c["share"] >= 0.0005)
+        ],
+    )
+
+
+def claim_table(claims: Sequence[Claim]) -> pd.DataFrame:
+    """Return the claims with one row each."""
+    columns = [
+        "kind",
+        "share",
+        "rechecked_share",
+        "verdict",
+        "recheck",
+        "best_speedup",
+        "replayed_saving",
+        "finding",
+        "next_step",
+    ]
+    table = pd.DataFrame(
+        [[claim.get(column) for column in columns] for claim in claims], columns=columns
+    )
+    return table.assign(label=[_label(claim) for claim in claims])

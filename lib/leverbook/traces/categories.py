@@ -1,0 +1,47 @@
+"""Sort ops and kernels into categories that mean the same on every vendor's GPU."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from leverbook.traces.costs import MODELS
+
+# The first match wins. Each pattern covers both op names and kernel names.
+_PATTERNS = {
+    "Optimizer": r"_foreach_(?!copy)|fused_(adam|sgd)|multi_tensor|optimizer",
+    "Attention": r"attention|attn|fmha|flash_(fwd|bwd)|sdpa",
+    "Convolution": r"conv(?!ert)|[wd]grad|fprop|winograd|igemm|im2col",
+    "Normalization": r"(batch|layer|group|rms|instance)_?norm|softmax|bn_(fw|bw)",
+    "GEMM": r"::_?(scaled_|int_|grouped_)?(add|b|badd|baddb)?mm|gemm|gemv|matmul"
+    r"|cijk_|nvjet|linear$|xmma",
+    "Compiled": r"triton",
+    "Indexing": r"index|gather|scatter|embedding|sort|topk|unique|nonzero",
+    "Pooling": r"pool",
+    "Copy": r"copy|memcpy|memset|::cat$|catarray|fill_?$|zero_|transpose|_local_scalar",
+    "Reduction": r"reduce|::(sum|mean|a?max|a?min|argmax|cumsum|any|all|var|std)$|_norm$|loss",
+    "Elementwise": r"elementwise|silu|gelu|dropout|rotary",
+}
+_COMPILED = {category: re.compile(pattern, re.I) for category, pattern in _PATTERNS.items()}
+_VENDOR_PREFIX = re.compile(
+    r"(?<=^aten::)(?:cudnn|miopen|mkldnn|native)_(?=convolution|batch_norm)"
+)
+
+
+@lru_cache(maxsize=2**16)
+def category_of(op: str, kernel: str = "") -> str:
+    """Go by the op's name, and by the kernel's where the op is absent or says nothing."""
+    if op.startswith("triton"):
+        return "Compiled"
+    for name in (op, kernel):
+        for category, pattern in _COMPILED.items():
+            if pattern.search(name):
+                return category
+        if name in MODELS:
+            return "Elementwise"
+    return "Other"
+
+
+def portable_name(op: str) -> str:
+    """Drop the vendor's library from a name, so that cuDNN's ops line up with MIOpen's."""
+    return _VENDOR_PREFIX.sub("", op)

@@ -1,0 +1,119 @@
+"""Name the op and the Python frame behind each idle piece of time."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from leverbook.traces.activity import IDLE_KINDS, LOADER, launching_threads, main_thread
+from leverbook.traces.intervals import Intervals, bounds, enclosing, first_claim
+from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, names_at, pick
+
+# Frames of PyTorch, the standard library and built-ins say less than the caller's own line.
+_NOT_USERS = (
+    r"^<|^nn\.Module: |(^|/)(torch|multiprocessing|leverbook\w*)/"
+    r"|^(threading|contextlib|typing|queue|selectors|runpy)\.py"
+)
+ROWS_KEPT = 200
+
+
+def find_culprits(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
+    """Return idle time by `kind`, `op` and `frame`, largest first."""
+    main = main_thread(trace)
+    tables = []
+    for kind in IDLE_KINDS:
+        chosen = is_kind(activity, kind)
+        start, end = (times[chosen] for times in bounds(activity))
+        if kind == "host_dispatch":
+            start, end, op, frame = _dispatchers(trace, start, end)
+        elif kind == "host_sync":
+            op, frame = _syncers(trace, activity["row"].to_numpy()[chosen])
+        else:
+            op, frame = _bystanders(trace, kind, start, end)
+        table = {"kind": kind, "op": op, "thread": frame[0], "from": frame[1], "to": frame[2]}
+        tables.append(pd.DataFrame(table | {"stack": frame[3], "ms": (end - start) / NS_PER_MS}))
+    pieces = pd.concat(tables, ignore_index=True)
+    pieces["frame"] = _frames(trace, pieces, main)
+    grouped = pieces.groupby(["kind", "op", "frame"], sort=False)["ms"].agg(ms="sum", gaps="size")
+    return grouped.reset_index().nlargest(ROWS_KEPT, "ms")
+
+
+# Where to look for a frame: thread, from, to, and the op whose recorded stack may serve instead.
+_Place = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def _syncers(trace: Trace, calls: np.ndarray) -> tuple[np.ndarray, _Place]:
+    op = trace.calls["op"].to_numpy()[calls]
+    names = np.where(op >= 0, names_at(trace.ops, op), names_at(trace.calls, calls))
+    start, end = (times[calls] for times in bounds(trace.calls))
+    return names, (
+        trace.calls["thread"].to_numpy()[calls],
+        start,
+        end,
+        pick(trace.ops["stack"], op),
+    )
+
+
+def _dispatchers(
+    trace: Trace, start: np.ndarray, end: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, _Place]:
+    """Split dispatch time among the outermost ops, and the calls made outside any op."""
+    threads = launching_threads(trace)
+    ops = np.flatnonzero(np.isin(trace.ops["thread"].to_numpy(), threads))
+    is_bare = trace.calls["op"].to_numpy() < 0
+    calls = np.flatnonzero(np.isin(trace.calls["thread"].to_numpy(), threads) & is_bare)
+    begins, ends, thread = (
+        np.append(trace.ops[column].to_numpy()[ops], trace.calls[column].to_numpy()[calls])
+        for column in ("start_ns", "end_ns", "thread")
+    )
+    order = np.lexsort((-ends, begins))
+    start, end, owner = Intervals(start, end).clip(
+        first_claim(begins[order], ends[order]), ends[order]
+    )
+    owner = order[owner]
+    op = np.append(ops, np.full(len(calls), -1))[owner]
+    call = np.append(np.full(len(ops), -1), calls)[owner]
+    names = np.where(op >= 0, names_at(trace.ops, op), names_at(trace.calls, call))
+    return start, end, names, (thread[owner], start, end, pick(trace.ops["stack"], op))
+
+
+def _bystanders(
+    trace: Trace, kind: str, start: np.ndarray, end: np.ndarray
+) -> tuple[np.ndarray, _Place]:
+    """Find the annotation, and the place for a frame, that cover the middle half of each piece."""
+    quarter = (end - start) // 4
+    thread = np.full(len(start), main_thread(trace))
+    wanted = LOADER if kind == "dataloader" else "^(?!ProfilerStep#)"
+    notes = trace.annotations[named(trace.annotations, wanted)]
+    rows = enclosing(notes, thread, start + quarter, end - quarter)
+    return names_at(notes, rows), (
+        thread,
+        start + quarter,
+        end - quarter,
+        pick(notes["stack"], rows),
+    )
+
+
+def _frames(trace: Trace, pieces: pd.DataFrame, main: int) -> np.ndarray:
+    stacks = np.array([*map(_users_frame, trace.stacks), ""], object)
+    found = stacks[pieces["stack"].to_numpy(np.int64)]
+    thread, start, end = (pieces[column].to_numpy(np.int64) for column in ("thread", "from", "to"))
+    users = trace.frames[~named(trace.frames, _NOT_USERS)]
+    # The autograd thread has no frames of its own: the main thread's call of backward stands in.
+    for frames, threads in (
+        (users, thread),
+        (users, np.full_like(thread, main)),
+        (trace.frames, thread),
+    ):
+        open_ = np.flatnonzero(found == "")
+        rows = enclosing(frames, threads[open_], start[open_], end[open_])
+        found[open_] = names_at(frames, rows)
+    return found
+
+
+def _users_frame(stack: str) -> str:
+    """Pick from a stack as traces before 2022 record it: innermost first, joined by semicolons."""
+    frames = [frame for frame in stack.split(";") if frame]
+    return next((f for f in frames if not re.search(_NOT_USERS, f)), frames[0] if frames else "")

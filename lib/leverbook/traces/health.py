@@ -1,0 +1,171 @@
+"""What is wrong with a trace, and whether it can still carry a verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from leverbook.traces.intervals import Intervals, bounds, enclosing
+from leverbook.traces.link import GRAPH_LAUNCH, KERNEL_LAUNCH, launched_earlier
+from leverbook.traces.model import NS_PER_MS, Device, Trace, is_kind, named, pick
+from leverbook.traces.steps import stale_events
+
+# With more than this share of the GPU's events lost, idle time means nothing.
+MAX_LOST_SHARE = 0.05
+RECORD_AGAIN = (
+    "Record again with both ProfilerActivity.CPU and CUDA, a warm-up step before the active ones "
+    "and torch.cuda.synchronize() before the profiler stops; on ROCm 7.0, upgrade first."
+)
+
+_DAMAGE = {
+    "truncated": "The file is truncated, so the result is partial: only whole events were kept",
+    "gzip": "The gzip data is cut off or corrupt; only what came before the damage was read",
+    "header": "The text around the events is damaged; the rank or device may be missing",
+    "second_trace": "More events follow the end of the trace and were ignored",
+    "encoding": "Bytes that are not UTF-8 were replaced in {events}",
+    "escape": "Unescaped backslashes, quotes, line breaks or control characters were "
+    "repaired in {events}",
+    "no_value": "A key with an empty value was read as null in {events}",
+    "not_a_number": "A bare inf or nan was read as missing in {events}",
+    "comma": "A stray comma was removed from {events}",
+    "args": "Damaged arguments were dropped, and the times kept, for {events}",
+    "unreadable": "Unreadable text was skipped in place of about {events}",
+    "gpu_time": "Dropped {events} on the GPU with a zero or impossible timestamp, "
+    "so idle time is an upper bound",
+    "overrun": "Dropped {events} on the GPU with an impossible duration that ran far over "
+    "later work, so idle time is an upper bound",
+    "host_time": "Dropped {events} on the host with a zero or impossible timestamp",
+}
+
+
+def check_health(
+    trace: Trace, damage: Counter[str], event_count: int, other_categories: Counter[str]
+) -> None:
+    """Fill in the trace's `warnings` and `withheld`."""
+    warnings = [
+        text.format(events=_events(damage[fault])) + "."
+        for fault, text in _DAMAGE.items()
+        if damage[fault]
+    ]
+    dropped = damage["gpu_time"] + damage["overrun"]
+    if trace.gpu.empty:
+        # Kineto writes the GPU's events last.
+        lost_gpu_part = bool(damage["truncated"]) and trace.device != Device()
+        reason = _without_gpu(trace, other_categories, lost_gpu_part, warnings)
+    else:
+        reason = _lost_launches(trace, dropped, bool(damage["truncated"]), warnings)
+        warnings += _unattributed(trace) + _scope(trace)
+    if dropped > MAX_LOST_SHARE * (dropped + len(trace.gpu)):
+        reason = f"{dropped:,} of {dropped + len(trace.gpu):,} GPU events had unusable times"
+    if damage["unreadable"] > MAX_LOST_SHARE * event_count:
+        reason = f"{damage['unreadable']:,} of its events were unreadable"
+    if reason:
+        trace.withheld = reason
+        warnings.append(f"The verdict is withheld, because {reason}. {RECORD_AGAIN}")
+    trace.warnings = [f"{trace.path.name}: {warning}" for warning in warnings]
+
+
+def _events(count: int) -> str:
+    return f"{count:,} event{'' if count == 1 else 's'}"
+
+
+def _without_gpu(
+    trace: Trace, other_categories: Counter[str], lost_gpu_part: bool, warnings: list[str]
+) -> str | None:
+    warnings.append("There are no GPU events, so only the host is reported.")
+    if launches := int(named(trace.calls, KERNEL_LAUNCH).sum()):
+        return f"{launches:,} kernels were launched and none was recorded"
+    if any(name.startswith(("mtia", "xpu", "hpu", "privateuse")) for name in other_categories):
+        return "the work ran on an accelerator other than an AMD or NVIDIA GPU"
+    if lost_gpu_part:
+        return "the file ends before its GPU events"
+    return None
+
+
+def _lost_launches(trace: Trace, dropped: int, is_cut: bool, warnings: list[str]) -> str | None:
+    calls, gpu = trace.calls, trace.gpu
+    start, end = bounds(calls)
+    launch = gpu["launch"].to_numpy()
+    answered = np.zeros(len(calls), bool)
+    answered[launch[launch >= 0]] = True
+    is_launch = named(calls, KERNEL_LAUNCH) & ~_captured(trace)
+    lost = is_launch & ~answered
+    threads = calls["thread"].to_numpy()
+    # A driver call and the runtime call around it are one launch.
+    for thread in np.unique(threads[lost]):
+        here = threads == thread
+        lost[here] &= Intervals.of(calls, answered & here).within(start[here], end[here]) == 0
+    orphans = int(((launch < 0) & ~launched_earlier(trace)).sum())
+    missing, launches = max(int(lost.sum()) - orphans - dropped, 0), int(is_launch.sum())
+    if not missing:
+        return None
+    warnings.append(f"{missing:,} of {launches:,} kernel launches have no GPU event.")
+
+    # Work still queued when the recording stopped leaves no hole in the timeline.
+    last_answered = start[answered].max() if answered.any() and not is_cut else start.max() + 1
+    holes = min(missing, int((lost & (start < last_answered)).sum()))
+    if holes > MAX_LOST_SHARE * launches or missing > launches / 2:
+        return f"the GPU events of {missing:,} of {launches:,} kernel launches are missing"
+    notes = trace.annotations[named(trace.annotations, "^nccl:")]
+    is_collective = enclosing(notes, threads, start, end) >= 0
+    is_collective |= pick(named(trace.ops, "^record_param_comms"), calls["op"].to_numpy(), 0) == 1
+    if (lost & is_collective).sum() > is_kind(gpu, "communication").sum():
+        return "the stream that carries its collectives is missing"
+    return None
+
+
+def _captured(trace: Trace) -> np.ndarray:
+    """Mark the calls made while a graph was being captured: they run nothing."""
+    start = bounds(trace.calls)[0]
+    begun, ended = (
+        np.searchsorted(np.sort(start[named(trace.calls, name)]), start)
+        for name in ("StreamBeginCapture", "StreamEndCapture")
+    )
+    return begun > ended
+
+
+def _unattributed(trace: Trace) -> list[str]:
+    gpu, calls = trace.gpu, trace.calls
+    launch, ids = gpu["launch"].to_numpy(), gpu["correlation"].to_numpy()
+    start, end = bounds(gpu)
+    warnings = []
+    replayed = pick(named(calls, GRAPH_LAUNCH), launch, 0) == 1
+    if replayed.any():
+        ns = int((end - start)[replayed].sum())
+        warnings.append(
+            f"{ns / NS_PER_MS:,.3f} ms of GPU work ({ns / max((end - start).sum(), 1):.0%}) ran "
+            "under a graph replay and has no op; it is classified by kernel name."
+        )
+    if len(calls) and (unlinked := int((ids <= 0).sum())):
+        warnings.append(
+            f"{_events(unlinked)} on the GPU with correlation id 0 or none cannot be tied to a "
+            "launch or op, but still count in the timeline."
+        )
+    launch_ids = calls["correlation"].to_numpy()[
+        named(calls, KERNEL_LAUNCH) & ~named(calls, "^cu[A-Z]")
+    ]
+    launch_ids = launch_ids[launch_ids > 0]
+    if repeats := len(launch_ids) - len(np.unique(launch_ids)):
+        warnings.append(
+            f"{repeats:,} launches repeat a correlation id; each GPU event went to the last "
+            "launch before it."
+        )
+    return warnings
+
+
+def _scope(trace: Trace) -> list[str]:
+    warnings = []
+    if stale := int(stale_events(trace).sum()):
+        warnings.append(
+            f"{_events(stale)} on the GPU ran outside the profiled steps, long before the first: "
+            "they are in the overall timeline, but not in the steps or the findings."
+        )
+    if (devices := len(trace.gpu["device"].cat.categories)) > 1:
+        warnings.append(f"{devices} GPUs are pooled: time is idle only when all of them are.")
+    if (trace.world_size or 1) > 1 and not is_kind(trace.gpu, "communication").any():
+        warnings.append(
+            f"The job has {trace.world_size:,} ranks, but no communication kernel was recognised; "
+            "if it has its own, name them with --comm-kernel."
+        )
+    return warnings

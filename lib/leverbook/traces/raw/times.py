@@ -1,0 +1,81 @@
+"""Microseconds as written to integer nanoseconds, and the times that cannot be true."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from decimal import Decimal, DecimalException
+from typing import Any
+
+import numpy as np
+
+NO_TIME = np.iinfo(np.int64).min
+# A time plus a duration must still fit in 64 bits. This is the year 2116.
+_MAX_NS = 2**62
+_DAY_NS = 86_400 * 10**9
+# Real streams overlap by a few microseconds.
+_OVERLAP_TOLERANCE_NS = 1_000_000
+_AFTER_RECORDING_NS = 500_000_000
+
+
+def to_ns(texts: Sequence[Any]) -> np.ndarray:
+    """Convert JSON numbers, as raw text, without passing through floats."""
+    joined = b" ".join(texts) + b" "
+    if len(texts) and not joined.translate(None, b"0123456789. "):
+        letters = np.frombuffer(joined, np.uint8)
+        ends = np.flatnonzero(letters == ord(" "))
+        points = np.flatnonzero(letters == ord("."))
+        # Kineto writes three decimals or none; a file saved again by a script has a mixture.
+        decimals = np.zeros(len(ends), np.int64)
+        owners = slice(None) if len(points) == len(ends) else np.searchsorted(ends, points)
+        decimals[owners] = ends[owners] - points - 1
+        whole_digits = np.diff(ends, prepend=-1) - 1 - decimals - (decimals > 0)
+        if decimals.max() <= 3 and whole_digits.max() <= 16:
+            digits = np.fromstring(joined.replace(b".", b""), np.uint64, sep=" ")
+            values = digits * (10 ** (3 - decimals)).astype(np.uint64)
+            return np.where(values < _MAX_NS, values.astype(np.int64), NO_TIME)
+    return np.fromiter((_one_to_ns(bytes(text)) for text in texts), np.int64, len(texts))
+
+
+def _one_to_ns(text: bytes) -> int:
+    try:
+        value = Decimal(text.strip(b'"').decode()) * 1000
+        return round(value) if abs(value) < _MAX_NS else NO_TIME
+    except (DecimalException, ValueError):
+        return NO_TIME
+
+
+def lost_times(start: np.ndarray, duration: np.ndarray) -> np.ndarray:
+    """Mark events with no usable time: absent, negative in length, zero or a day from the rest."""
+    lost = (start == NO_TIME) | (duration < 0) | ((start == 0) & (duration == 0))
+    timed = start[~lost & (start != 0)]
+    if len(timed):
+        middle = int(np.median(timed[:: len(timed) // 1000 + 1]))
+        lost |= (start < middle - _DAY_NS) | (start > middle + _DAY_NS)
+        # Zero is a real time only in a trace that counts from its own start.
+        if timed.min() > max(timed.max() - timed.min(), 10**9):
+            lost |= start == 0
+    return lost
+
+
+def overruns(
+    start: np.ndarray,
+    end: np.ndarray,
+    stream: np.ndarray,
+    correlation: np.ndarray,
+    recording_end: int | None,
+) -> np.ndarray:
+    """Mark GPU events that run far over later work on their stream, or far past the recording."""
+    bad = np.zeros(len(start), bool)
+    order = np.lexsort((end, start, stream))
+    for rows in np.split(order, np.flatnonzero(np.diff(stream[order])) + 1):
+        this, following = rows[:-1], rows[1:]
+        first_later_end = np.minimum.accumulate(end[following][::-1])[::-1]
+        overrun = end[this] - first_later_end
+        is_far = overrun > np.maximum(_OVERLAP_TOLERANCE_NS, (end[this] - start[this]) // 2)
+        # The branches of one graph do run side by side, but not for a hundred times as long.
+        is_branch = (correlation[this] == correlation[following]) & (correlation[this] > 0)
+        bad[this] = is_far & (~is_branch | (overrun > 100 * _OVERLAP_TOLERANCE_NS))
+    if recording_end is not None and len(start):
+        horizon = max(recording_end, int(start.max()))
+        bad |= end > horizon + max(_AFTER_RECORDING_NS, horizon - int(start.min()))
+    return bad
