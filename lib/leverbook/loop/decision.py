@@ -47,6 +47,10 @@ class Decision:
     # The smallest speed-up that this many pairs, with this noise, show four times in five.
     detectable: float | None = None
 
+    @property
+    def ratios(self) -> dict[str, float | None]:
+        return {"estimate": self.estimate, "low": self.low, "high": self.high}
+
 
 def decide(
     baseline: Iterable[float],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from leverbook.files import plain
 
 LEDGER_FORMAT = 1
 LEDGER = "ledger.jsonl"
+LEDGER_LOCK = ".ledger.lock"
 # The kernel of a killed campaign takes a moment to notice, and to let go.
 _LOCK_WAIT_S = 10
 
@@ -26,7 +28,9 @@ def lock_campaign(folder: Path, name: str, wait_s: float) -> FileLock:
     # A singleton, so that running a notebook's cell again does not wait for itself.
     lock = FileLock(folder / name, is_singleton=True)
     try:
-        lock.acquire(timeout=wait_s)
+        # Some parallel file systems are mounted without locks.
+        with suppress(NotImplementedError):
+            lock.acquire(timeout=wait_s)
     except Timeout:
         raise InputError(
             f"{folder}: another process is running this campaign; wait for it, or create "
@@ -57,11 +61,11 @@ def read_events(folder: Path) -> list[Event]:
 
 
 class Ledger:
-    """The events of one campaign, held under its lock until `close`."""
+    """One campaign's ledger, locked until `close`. `events` are those found on opening."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock = lock_campaign(folder, ".ledger.lock", _LOCK_WAIT_S)
+        self._lock = lock_campaign(folder, LEDGER_LOCK, _LOCK_WAIT_S)
         try:
             self.events = read_events(folder)
         except InputError:
@@ -80,8 +84,10 @@ class Ledger:
             os.fsync(file.fileno())
         with (self.folder / "status.log").open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"{now} {kind.upper():<9} {' '.join(message.split())}\n")
-        self.events.append(event)
         return event
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "STOP").exists()
 
     def close(self) -> None:
         self._lock.release(force=True)

@@ -31,7 +31,7 @@ CLAIM_KINDS = (
     "host_io",
     "hardware_errors",
 )
-Status = Literal["untried", "accepted", "inconclusive", "regressed", "blocked"]
+Status = Literal["untried", "accepted", "inconclusive", "no_gain", "regressed", "blocked"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,11 @@ class Lever:
         return (latest if self.status != "untried" else []) + self.earlier
 
     @property
+    def only_observes(self) -> bool:
+        """Whether this is a diagnostic that is profiled once, in place of being timed."""
+        return self.diagnostic and not self.helps
+
+    @property
     def change(self) -> str:
         """The change in one line."""
         values = [f"{name}: {value}" for name, value in self.settings.items()]
@@ -98,8 +103,17 @@ class Configuration:
     levers: tuple[Lever, ...] = ()
 
     @property
+    def in_force(self) -> list[Lever]:
+        """The levers that no later one replaces."""
+        return [
+            lever
+            for place, lever in enumerate(self.levers, 1)
+            if not any(later.replaces(lever) for later in self.levers[place:])
+        ]
+
+    @property
     def ids(self) -> list[str]:
-        return [lever.id for lever in self.levers]
+        return [lever.id for lever in self.in_force]
 
     @property
     def settings(self) -> dict[str, str]:
@@ -114,7 +128,7 @@ class Configuration:
         return list(dict.fromkeys(lever.hook for lever in self.levers if lever.hook))
 
     def adding(self, lever: Lever) -> Configuration:
-        return Configuration((*(old for old in self.levers if not lever.replaces(old)), lever))
+        return Configuration((*self.levers, lever))
 
     def without(self, lever: Lever) -> Configuration:
         return Configuration(tuple(old for old in self.levers if old.id != lever.id))

@@ -1,0 +1,210 @@
+"""The steps of a campaign. Each can be called again after a kill, and goes on where it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from leverbook.errors import InputError
+from leverbook.loop.decision import FIRST_LOOK
+from leverbook.loop.finale import Finale, final_checks, most_final_runs
+from leverbook.loop.history import History, Iteration, Stop
+from leverbook.loop.levers import Configuration, Lever
+from leverbook.loop.measurement import Measurement, Profile
+from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_barred
+from leverbook.loop.runs import Runner
+from leverbook.loop.trial import Outcome, Trial, no_figure
+from leverbook.loop.workspace import Watch
+
+if TYPE_CHECKING:
+    from leverbook.adviser import Adviser
+
+_FILES_NAMED = 5
+
+
+class Campaign:
+    """An open campaign. Once it has stopped, its steps do nothing and return None or False."""
+
+    def __init__(self, folder: Path, runner: Runner) -> None:
+        self.folder = folder
+        self._runner = runner
+
+    @property
+    def history(self) -> History:
+        return self._runner.history
+
+    @contextmanager
+    def holding_nodes(self) -> Iterator[None]:
+        """Keep one allocation for the runs inside the block, and give it back however it ends."""
+        try:
+            yield
+        finally:
+            self._runner.release()
+
+    def check_workload(self) -> None:
+        """Run the workload once, and stop unless it can be measured and safely run again."""
+        history, runner = self.history, self._runner
+        if history.first_run or not runner.may_start(1):
+            return
+        name = f"00-first-{len(history.refusals) + 1}"
+        folder = None if history.setup.allow_changes else runner.bench.workload_folder
+        last = history.refusals[-1] if history.refusals else None
+        # Unless something was mended since, another run would only do the harm again.
+        if folder and last and last["digest"] == self._watch(folder, last["name"]).digest():
+            runner.halt(Stop("failed", last["reason"]))
+            return
+        watch = folder and self._watch(folder, name)
+        if not (run := runner.measure(name, Configuration())):
+            return
+        changes = watch.changes() if watch else []
+        if reason := _changes_explained(folder, changes) or self._why_unmeasurable(run):
+            digest = watch.digest() if watch and changes else None
+            runner.record(
+                "unfit", f"{run.name} did not pass.", name=name, digest=digest, reason=reason
+            )
+            runner.halt(Stop("failed", reason))
+        else:
+            runner.record("ready", f"The workload runs. {run.stack}", run=run.name)
+
+    def profile(self, configuration: Configuration) -> Profile | None:
+        """Profile and analyze a configuration, unless that has been done."""
+        history, runner = self.history, self._runner
+        if history.first_run and not history.profile_of(configuration):
+            last = history.iterations[-1] if configuration.levers else None
+            name = f"{last.name if last else '00'}-profile"
+            if run := runner.measure(name, configuration, profile=True):
+                # The analysis can take minutes, and needs no nodes.
+                runner.release()
+                if problem := run.crash or run.mishap or " ".join(run.not_in_effect):
+                    profile = Profile(run.name, run.levers, problem=f"{name} failed. {problem}")
+                else:
+                    earlier = (
+                        history.profile_of(last.control) if last and last.is_accepted else None
+                    )
+                    profile = runner.bench.analyze(run, earlier)
+                runner.record("profile", f"{name}: {profile}", profile=profile)
+        return history.profile_of(configuration)
+
+    def ranking(self) -> list[Candidate]:
+        """Return the untried levers that may run, the most promising first."""
+        if not self.history.first_run:
+            return []
+        return rank_levers(list(filter(self._may_run, self.history.untried)), self.history)
+
+    def begin(self, adviser: Adviser | None = None) -> Iteration | None:
+        """Return the unfinished iteration, or else pick a lever and begin the next."""
+        history, runner = self.history, self._runner
+        if runner.is_halted or history.unfinished:
+            return None if runner.is_halted else history.unfinished
+        if not (ranking := self._worth_trying()):
+            return None
+        pick = ranking[0].pick
+        if adviser and len(ranking) > 1:
+            adviser.calls = history.adviser_calls
+            pick = ask_adviser(adviser, ranking, history)
+            runner.record("advice", " ".join(adviser.warnings) or "Asked.", calls=adviser.calls)
+        runner.record("pick", f"Trying {pick.lever.id}. {pick.reason}", pick=pick)
+        return history.unfinished
+
+    def measure_pair(self, trial: Trial) -> bool:
+        """Measure one more pair. False means that the campaign has stopped."""
+        reserve = 0 if trial.is_final else most_final_runs(self.history)
+        return self._runner.may_start(2 + reserve) and self._runner.measure_pair(trial)
+
+    def settle(self, step: Iteration) -> Outcome | None:
+        """Enter the iteration's verdict in the ledger, if it has reached one."""
+        if not step.outcome:
+            observes = step.lever.only_observes
+            outcome = self._observe(step) if observes else self.history.trial_of(step).outcome
+            if outcome:
+                message = f"{step.lever.id}: {outcome.verdict}. {outcome.reason}"
+                self._runner.record("verdict", message, outcome=outcome)
+        return step.outcome
+
+    def end_iteration(self) -> None:
+        """Close the iteration if it is whole, and stop the campaign if it was the last."""
+        step = self.history.unfinished
+        if step and step.outcome and not self._runner.is_halted:
+            self._runner.record("close", f"Iteration {step.number} is done.")
+            self._worth_trying()
+
+    def next_check(self) -> Trial | None:
+        """Return the final check that needs another pair, if one does and may have it."""
+        stop = self.history.stop
+        if self._runner.is_halted or (stop and stop.state == "failed"):
+            return None
+        return self.finale.pending
+
+    @property
+    def finale(self) -> Finale:
+        return final_checks(self.history)
+
+    def close(self) -> None:
+        """Give back the lock."""
+        self._runner.ledger.close()
+
+    def end(self) -> None:
+        """Give back the lock, and any job that a killed process left behind."""
+        # The story can be told where the workload or the cluster is no longer to be had.
+        with suppress(InputError):
+            self._runner.bench.release()
+        self.close()
+
+    def _watch(self, folder: Path, name: str) -> Watch:
+        return Watch(folder, self.folder / "runs" / f"{name}.files.json")
+
+    def _why_unmeasurable(self, run: Measurement) -> str | None:
+        metric = self.history.setup.rule.metric
+        if run.crash:
+            return f"The workload fails as it is written; see runs/{run.name}/logs. {run.crash}"
+        if run.speed(metric) or (metric == "samples_per_s" and run.speed("step_time_s")):
+            return None
+        return no_figure(run, metric)
+
+    def _may_run(self, lever: Lever) -> bool:
+        history = self.history
+        reason = why_barred(lever, history.stack) or self._runner.bench.obstacle(
+            lever, history.best
+        )
+        if reason != history.skipped.get(lever.id):
+            message = f"{lever.id}: {reason or 'It may run now.'}"
+            self._runner.record("skip", message, lever=lever.id, reason=reason)
+        return not reason
+
+    def _worth_trying(self) -> list[Candidate]:
+        """Return the ranking, or stop the search and return nothing."""
+        history, ranking = self.history, self.ranking()
+        budget = history.setup.budget
+        recent = history.iterations[-budget.patience :]
+        is_stale = len(recent) == budget.patience and not any(step.is_accepted for step in recent)
+        reason = None
+        if not ranking:
+            reason = "No lever is left to try."
+        elif len(history.iterations) >= budget.max_iterations:
+            reason = f"It has used its budget of iterations ({budget.max_iterations})."
+        elif is_stale and all(found.stake <= history.rule.min_gain for found in ranking):
+            reason = (
+                f"It converged: the last {budget.patience} levers gave nothing, and no verified "
+                "claim points at the rest."
+            )
+        if reason:
+            self._runner.halt(Stop("finished", reason))
+        return ranking if self._runner.may_start(2 * FIRST_LOOK + most_final_runs(history)) else []
+
+    def _observe(self, step: Iteration) -> Outcome | None:
+        if not (profile := self.profile(step.candidate)):
+            return None
+        return Outcome("not_applied" if profile.problem else "diagnostic", str(profile))
+
+
+def _changes_explained(folder: Path | None, changes: list[str]) -> str | None:
+    if not changes:
+        return None
+    more = f" and {len(changes) - _FILES_NAMED} more" if len(changes) > _FILES_NAMED else ""
+    return (
+        f"The first run changed {', '.join(changes[:_FILES_NAMED])}{more} in {folder}. A campaign "
+        "runs the workload dozens of times, and those runs would resume from or overwrite such "
+        "files. Send checkpoints and logs to {run_dir} in the command, or pass --allow-changes."
+    )

@@ -1,0 +1,64 @@
+"""Which folder holds a campaign."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from pathlib import Path
+
+from leverbook.errors import InputError
+from leverbook.files import read_stored
+from leverbook.loop.ledger import LEDGER, LEDGER_LOCK, lock_campaign
+
+# All that a campaign writes. The ledger goes last, so that a kill leaves no runs without one.
+_CONTENTS = (
+    *("runs", "job", "profiles", "iterations", "tables", "STOP", "status.log", "foms.csv"),
+    *("learned.yaml", "exclude.txt", "story.ipynb", "report.html", "result.json", LEDGER),
+)
+
+
+def find_campaign(workload: str, site: str | None) -> Path:
+    """Return the folder of the latest campaign on this workload and site. It may not exist."""
+    paths = [str(Path(path).expanduser().resolve()) for path in (workload, site) if path]
+    digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:6]
+    file = Path(paths[0])
+    prefix = f"optimize-{file.parent.name if file.stem == 'workload' else file.stem}-{digest}-"
+    endings = (path.name.removeprefix(prefix) for path in Path("outputs").glob(f"*-{digest}-*"))
+    number = max((int(ending) for ending in endings if ending.isdecimal()), default=1)
+    return Path("outputs", f"{prefix}{number}").absolute()
+
+
+def campaign_folder(workload: str | None, site: str | None, out: str | None, fresh: bool) -> Path:
+    """Create and return `out`, or else the workload's unfinished campaign's, or a new one."""
+    from leverbook.reports.stage import stage_folder
+
+    if workload and not out:
+        folder = find_campaign(workload, site)
+        if (folder / LEDGER).exists() and (fresh or _is_finished(folder)):
+            prefix, _, number = folder.name.rpartition("-")
+            folder = folder.with_name(f"{prefix}-{int(number) + 1}")
+        return stage_folder("optimize", folder)
+    folder = stage_folder("optimize", out)
+    if workload and folder.resolve() == Path(workload).expanduser().resolve().parent:
+        raise InputError(f"{out}: is the workload's own folder; choose another --out.")
+    if fresh and (folder / LEDGER).exists():
+        _set_aside(folder)
+    return folder
+
+
+def _is_finished(folder: Path) -> bool:
+    result = folder / "result.json"
+    return result.exists() and read_stored(result).get("state") == "finished"
+
+
+def _set_aside(folder: Path) -> None:
+    lock = lock_campaign(folder, LEDGER_LOCK, wait_s=0)
+    try:
+        archives = (folder / "earlier" / str(number) for number in itertools.count(1))
+        archive = next(path for path in archives if not path.exists())
+        archive.mkdir(parents=True)
+        for name in _CONTENTS:
+            if (folder / name).exists():
+                (folder / name).rename(archive / name)
+    finally:
+        lock.release()

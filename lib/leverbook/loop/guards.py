@@ -1,0 +1,91 @@
+"""Checks that a faster run did the same job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtrit
+
+from leverbook.loop.measurement import Measurement, Metric
+
+# Loss is averaged over this last part of what both runs saw, since one batch's loss is noisy.
+_LOSS_WINDOW = 0.25
+
+
+@dataclass(frozen=True)
+class LossCheck:
+    status: Literal["not checked", "held", "unclear", "worse"] = "not checked"
+    # The candidate's loss over the control's, less one. None if unknown or not finite.
+    excess: float | None = None
+
+    def __str__(self) -> str:
+        if self.status == "not checked":
+            return "Loss was not checked: the runs have none to compare."
+        if self.excess is None:
+            return "Loss stopped being a finite number."
+        ending = {
+            "held": ".",
+            "unclear": ", which is over the tolerance but within its noise.",
+            "worse": ", which is over the tolerance.",
+        }
+        return f"Loss at equal samples seen changed by {self.excess:+.1%}{ending[self.status]}"
+
+
+def less_work(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
+    """Say how the candidate did less work than the control, if it did."""
+    before, after = control.samples_per_step, candidate.samples_per_step
+    if metric == "step_time_s" and before and after and after < before:
+        return f"Its steps hold {after:,.0f} samples against {before:,.0f}."
+    if not control.steps or candidate.steps is None or candidate.cut_short:
+        return None
+    unit = "samples" if before and after else "steps"
+    if not (before and after):
+        before = after = 1
+    owed, done = control.steps * before, candidate.steps * after
+    # Another batch size drops or pads another remainder in each epoch.
+    slack = 0 if before == after else max(before, after, 0.02 * owed)
+    if done < owed - slack:
+        return f"It ended after {done:,.0f} {unit} against {owed:,.0f}."
+    return None
+
+
+def has_diverged(control: Measurement, candidate: Measurement) -> bool:
+    """Tell whether the candidate alone ended with a loss that is not finite."""
+    ends = [run.losses[-1][1] for run in (control, candidate) if run.losses]
+    return len(ends) == 2 and ends[0] is not None and ends[1] is None
+
+
+def check_loss(pairs: Sequence[tuple[Measurement, Measurement]], tolerance: float) -> LossCheck:
+    """Compare the losses of (control, candidate) pairs at equal samples seen."""
+    compared = [found for pair in pairs if (found := _losses_at_equal_samples(*pair))]
+    if not compared:
+        return LossCheck()
+    before, after = np.array(compared).T
+    if not np.isfinite(after).all():
+        return LossCheck("worse")
+    excesses = (after - before) / max(np.abs(before).mean(), np.finfo(np.float32).tiny)
+    excess, count = float(excesses.mean()), len(excesses)
+    if excess <= tolerance:
+        return LossCheck("held", excess)
+    # Unseeded runs differ in loss by themselves, which is no fault of the lever.
+    beyond_noise = count > 2 and (
+        (excesses > tolerance).all()
+        or excess > stdtrit(count - 1, 0.95) * excesses.std(ddof=1) / np.sqrt(count)
+    )
+    return LossCheck("worse" if beyond_noise else "unclear", excess)
+
+
+def _losses_at_equal_samples(*runs: Measurement) -> tuple[float, float] | None:
+    if not all(run.losses for run in runs):
+        return None
+    curves = [np.array(run.losses, dtype=float).T for run in runs]
+    end = min(seen[-1] for seen, _ in curves)
+    start = max(end * (1 - _LOSS_WINDOW), *(seen[0] for seen, _ in curves))
+    if start > end:
+        return None
+    points = np.linspace(start, end, 200)
+    before, after = (float(np.interp(points, seen, loss).mean()) for seen, loss in curves)
+    return (before, after) if np.isfinite(before) else None

@@ -1,0 +1,114 @@
+"""What the loop knows of a run, and what it asks of whatever makes runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from leverbook.loop.levers import Configuration, Lever
+from leverbook.loop.stack import Stack
+
+Metric = Literal["samples_per_s", "step_time_s", "energy_per_sample_j"]
+FOM_LABELS = {
+    "samples_per_s": "samples/s",
+    "step_time_s": "step time (s)",
+    "epoch_time_s": "epoch time (s)",
+    "matrix_tflops": "matrix TFLOP/s a GPU",
+    "energy_j": "energy (J)",
+    "energy_per_sample_j": "joules a sample",
+    "mean_power_w": "mean power (W)",
+    "final_loss": "final loss",
+}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One run."""
+
+    name: str
+    levers: list[str]
+    profiled: bool = False
+    hosts: list[str] = field(default_factory=list)
+    job_id: str | None = None
+    node_hours: float = 0.0
+    stack: Stack = field(default_factory=Stack)
+    foms: dict[str, float | None] = field(default_factory=dict)
+    # Why a figure is missing.
+    unknown: dict[str, str] = field(default_factory=dict)
+    steps: int | None = None
+    samples_per_step: float | None = None
+    # Whether it was ended after a set number of steps, and not by its own script.
+    cut_short: bool = False
+    # Samples seen (steps, without a sample count), and the loss there; None if not finite.
+    losses: list[tuple[float, float | None]] = field(default_factory=list)
+    # A failure of the workload, and one of anything else. Only the first can be a lever's fault.
+    crash: str | None = None
+    mishap: str | None = None
+    not_in_effect: list[str] = field(default_factory=list)
+
+    def speed(self, metric: Metric) -> float | None:
+        """Return the metric so that higher is better, or None if the run gave none."""
+        value = self.foms.get(metric)
+        if not value or self.crash or self.mishap:
+            return None
+        return value if metric == "samples_per_s" else 1 / value
+
+
+@dataclass(frozen=True)
+class Claim:
+    kind: str
+    share: float | None
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the analysis of one profiled run found. Reports are relative to the campaign."""
+
+    run: str
+    levers: list[str]
+    claims: list[Claim] = field(default_factory=list)
+    matrix_tflops: float | None = None
+    report: str | None = None
+    # The report that compares it with the profile before it.
+    comparison: str | None = None
+    # Why there are no claims.
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        claims = [f"{kind} {share:.0%}" for kind, share in self.shares().items() if share >= 0.005]
+        found = f"Verified time at stake: {', '.join(claims)}." if claims else None
+        return self.problem or found or "No claim was verified."
+
+    def shares(self, verdict: str = "verified") -> dict[str, float]:
+        """Return the time at stake by kind of claim, the largest first."""
+        shares: dict[str, float] = {}
+        for claim in self.claims:
+            if claim.verdict == verdict and claim.share:
+                shares[claim.kind] = shares.get(claim.kind, 0) + claim.share
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+class Bench(Protocol):
+    """Makes runs. The same name gives the same run, whether it has ended or is under way."""
+
+    # Where the workload's own files are, if it has any.
+    workload_folder: Path | None
+    # The nodes found broken, each with the reason.
+    bad_nodes: dict[str, str]
+
+    def preflight(self) -> None:
+        """Raise InputError if no run could succeed."""
+
+    def obstacle(self, lever: Lever, best: Configuration) -> str | None:
+        """Say why adding the lever to `best` could not change the job."""
+
+    def run(self, name: str, configuration: Configuration, profile: bool) -> Measurement: ...
+
+    def differences(self, first: Measurement, second: Measurement) -> list[str]:
+        """Say how the platforms of two runs differ."""
+
+    def analyze(self, run: Measurement, earlier: Profile | None) -> Profile: ...
+
+    def release(self) -> None: ...

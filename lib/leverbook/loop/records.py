@@ -1,0 +1,191 @@
+"""What a campaign hands on: its result, `foms.csv`, the learned catalog and the bad nodes."""
+
+from __future__ import annotations
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from leverbook.errors import Exit
+from leverbook.files import write_text
+from leverbook.loop.finale import Finale, final_checks
+from leverbook.loop.history import History, Iteration
+from leverbook.loop.levers import Finding, Lever, Status, merge_catalogs, write_catalog
+from leverbook.loop.measurement import FOM_LABELS
+from leverbook.loop.trial import format_interval
+
+_METRIC_NAMES = {
+    "samples_per_s": "Throughput",
+    "step_time_s": "The rate of steps",
+    "energy_per_sample_j": "Work per joule",
+}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a tried lever stands once the final checks have had their say."""
+
+    verdict: str
+    reason: str
+
+
+def standing(step: Iteration, finale: Finale) -> Standing:
+    if not (outcome := step.outcome):
+        return Standing("unfinished", "The campaign stopped before it was decided.")
+    if not step.is_accepted:
+        return Standing(outcome.verdict, outcome.reason)
+    left_out = finale.left_out.get(step.lever.id)
+    if step.lever not in finale.kept.levers and left_out and left_out.outcome:
+        return Standing("dropped", f"Its gain did not show again. {left_out.outcome.reason}")
+    if step.lever not in finale.kept.in_force:
+        return Standing("replaced", f"{outcome.reason} A later lever took its place.")
+    if not (finale.confirmation and (confirmed := finale.confirmation.outcome)):
+        return Standing("provisional", f"{outcome.reason} Fresh runs have yet to confirm it.")
+    if confirmed.verdict != "accept":
+        return Standing("dropped", f"Fresh runs did not confirm the gain. {confirmed.reason}")
+    return Standing("accept", outcome.reason)
+
+
+def conclusion(history: History) -> str:
+    """Say in a sentence what the campaign has shown."""
+    finale, tried = final_checks(history), len(history.iterations)
+    if speedup := finale.speedup:
+        return (
+            f"{_METRIC_NAMES[history.rule.metric]} improved by "
+            f"{format_interval(speedup, '95% interval: ')} with {' + '.join(finale.winner.ids)}."
+        )
+    if finale.pending:
+        return f"No gain is shown yet: {', '.join(finale.kept.ids)} must still be confirmed."
+    if history.best.levers:
+        return f"No gain was shown: fresh runs did not confirm {', '.join(history.best.ids)}."
+    if not tried:
+        return "No lever was measured."
+    return f"No gain was shown by the {f'{tried} levers' if tried > 1 else 'one lever'} tried."
+
+
+def result_fields(history: History, is_told: bool) -> dict[str, Any]:
+    """Return the fields of `result.json`. Until the story `is_told`, a campaign is running."""
+    finale, stop = final_checks(history), history.stop
+    state = "running" if not (is_told and stop) else stop.state
+    if state == "finished" and finale.pending:
+        state = "paused"
+    has_failed = bool(stop and stop.state == "failed") or not history.first_run
+    skipped = [
+        {"id": lever.id, "verdict": "skipped", "reason": reason}
+        for lever in history.untried
+        if (reason := history.skipped.get(lever.id))
+    ]
+    return {
+        "exit_code": Exit.BAD_ANSWER if has_failed else Exit.DONE,
+        "state": state,
+        "stop_reason": stop and stop.reason,
+        "metric": history.rule.metric,
+        "accepted": finale.winner.ids,
+        "speedup": finale.speedup and finale.speedup.ratios,
+        "levers": [_lever_fields(step, finale) for step in history.iterations] + skipped,
+        "untried": [lever.id for lever in history.untried if not history.skipped.get(lever.id)],
+        "bad_nodes": history.bad_nodes,
+        "node_hours": history.node_hours,
+    }
+
+
+def caveats(history: History) -> list[str]:
+    """Return what a reader should know before trusting the result."""
+    finale = final_checks(history)
+    found = [profile.problem for profile in history.profiles if profile.problem]
+    if not history.setup.workload:
+        found.append("This campaign is a simulation: its runs and figures are made up.")
+    if history.rule.metric != history.setup.rule.metric:
+        found.append("Levers are judged on step time: the workload gives no samples_per_step.")
+    if confirmation := finale.confirmation:
+        outcome = confirmation.outcome
+        if outcome and outcome.verdict == "accept" and outcome.loss.status != "held":
+            found.append(str(outcome.loss))
+    found += [
+        f"A run of the accepted levers failed in the final checks. {pair.void.reason}"
+        for trial in finale.trials
+        for pair in trial.pairs
+        if pair.void and pair.void.cause == "crash"
+    ]
+    found += [f"{host} was excluded: {reason}" for host, reason in history.bad_nodes.items()]
+    return list(dict.fromkeys(found))
+
+
+def winning_yaml(history: History) -> str | None:
+    """Return the keys of the workload file that the confirmed levers change, each in full."""
+    winner, written = final_checks(history).winner, history.setup.written
+    if not winner.levers:
+        return None
+    hooks = [*written.hooks, *winner.hooks]
+    keys = {
+        "settings": winner.settings and written.settings | winner.settings,
+        "env": winner.env and written.env | winner.env,
+        "hook": winner.hooks and (hooks if len(hooks) > 1 else hooks[0]),
+    }
+    text = yaml.safe_dump({k: v for k, v in keys.items() if v}, sort_keys=False, allow_unicode=True)
+    if winner.env and written.secret_env:
+        text = f"# Keep your own {', '.join(written.secret_env)} under env.\n{text}"
+    return text
+
+
+def write_foms(folder: Path, history: History) -> None:
+    """Write a row for every run."""
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["run", "levers", "state", "job_id", "hosts", "node_hours", *FOM_LABELS])
+    for run in history.runs.values():
+        state = "crashed" if run.crash else "profiled" if run.profiled else "timed"
+        table.writerow(
+            [run.name, " ".join(run.levers), "lost" if run.mishap else state, run.job_id]
+            + [" ".join(run.hosts), run.node_hours]
+            + [run.foms.get(name) for name in FOM_LABELS]
+        )
+    write_text(folder / "foms.csv", text.getvalue())
+
+
+def write_lessons(folder: Path, history: History) -> None:
+    """Write the catalog with what was learned of each lever, and the nodes to avoid."""
+    finale = final_checks(history)
+    learned = [_learned(step, finale, history) for step in history.iterations]
+    write_catalog(folder / "learned.yaml", merge_catalogs(history.setup.catalog, learned))
+    if history.bad_nodes:
+        lines = (f"# {' '.join(why.split())}\n{host}\n" for host, why in history.bad_nodes.items())
+        write_text(folder / "exclude.txt", "".join(lines))
+
+
+def _lever_fields(step: Iteration, finale: Finale) -> dict[str, Any]:
+    decision = step.decision
+    return {
+        "id": step.lever.id,
+        **vars(standing(step, finale)),
+        "iteration": step.number,
+        "picked_because": step.pick.reason,
+        "predicted_speedup": step.pick.predicted_speedup,
+        "speedup": decision and decision.ratios,
+        "pairs": decision and decision.pairs,
+        "loss": step.outcome.loss.status if step.outcome else "not checked",
+    }
+
+
+def _learned(step: Iteration, finale: Finale, history: History) -> Lever:
+    stands = standing(step, finale)
+    statuses: dict[str, Status] = {
+        "accept": "accepted",
+        "replaced": "accepted" if finale.speedup else "inconclusive",
+        "reject": "regressed",
+        "failed": "blocked",
+        **dict.fromkeys(("inconclusive", "provisional", "dropped", "diagnostic"), "inconclusive"),
+    }
+    if not step.outcome or not (status := statuses.get(stands.verdict)):
+        return step.lever
+    decision = step.decision
+    is_harmless = decision and (decision.high or 0) >= 1 and step.outcome.loss.status != "worse"
+    if status == "regressed" and is_harmless:
+        status = "no_gain"
+    base = f" On top of {', '.join(step.control.ids)}." if step.control.levers else ""
+    evidence = stands.reason + base
+    return step.lever.with_finding(Finding(status, evidence, history.stack.as_conditions()))

@@ -1,0 +1,151 @@
+"""Get runs and pairs of runs into the ledger, each exactly once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol
+
+from leverbook.loop.history import History, Stop
+from leverbook.loop.ledger import Event
+from leverbook.loop.levers import Configuration
+from leverbook.loop.measurement import FOM_LABELS, Bench, Measurement
+from leverbook.loop.trial import MAX_VOID_PAIRS, Trial, Void, format_ratio, no_figure
+
+MAX_MISHAPS = 3
+
+
+class Book(Protocol):
+    """The part of a ledger that running needs."""
+
+    events: list[Event]
+
+    def append(self, kind: str, message: str, /, **fields: Any) -> Event: ...
+
+    def stop_requested(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Runner:
+    """Once halted, it starts nothing, and its methods return None or False."""
+
+    def __init__(
+        self,
+        ledger: Book,
+        make_bench: Callable[[History], Bench],
+        listen: Callable[[History, str, str], None],
+    ) -> None:
+        self.ledger = ledger
+        self.history = History(ledger.events)
+        self.is_halted = False
+        self._make_bench, self._listen = make_bench, listen
+        self._voids_in_a_row = 0
+        self._holds_nodes = False
+
+    @cached_property
+    def bench(self) -> Bench:
+        # On demand, so that a finished campaign's story needs neither workload nor cluster.
+        return self._make_bench(self.history)
+
+    def record(self, kind: str, message: str, /, **fields: Any) -> None:
+        self.history.apply(self.ledger.append(kind, message, **fields))
+        self._listen(self.history, kind, message)
+
+    def halt(self, stop: Stop) -> None:
+        self.is_halted = True
+        self.record("stop", stop.reason, stop=stop)
+
+    def release(self) -> None:
+        """Give back the nodes that this process used. A killed one's job is left to be found."""
+        if self._holds_nodes:
+            self._holds_nodes = False
+            self.bench.release()
+
+    def may_start(self, runs: int) -> bool:
+        """Tell whether the user and the budget allow this many more runs; halt if not."""
+        if self.is_halted:
+            return False
+        history, limit = self.history, self.history.setup.budget.max_node_hours
+        if self.ledger.stop_requested():
+            self.halt(Stop("paused", "A STOP file paused it; remove the file to go on."))
+        elif limit and (needed := history.node_hours + runs * history.hours_a_run) > limit:
+            reason = (
+                f"It has used {history.node_hours:.3g} of its {limit:g} node-hours; "
+                f"to go on and still confirm a gain, raise that to {needed * 1.1:.2g} or more."
+            )
+            self.halt(Stop("finished", reason))
+        return not self.is_halted
+
+    def measure(
+        self, name: str, configuration: Configuration, profile: bool = False
+    ) -> Measurement | None:
+        """Return the run of this name, making it if need be, and again after a mishap."""
+        mishaps = 0
+        for attempt in itertools.count(1):
+            label = name if attempt == 1 else f"{name}.{attempt}"
+            if label not in self.history.runs:
+                if not self.may_start(1):
+                    break
+                bench, self._holds_nodes = self.bench, True
+                self._record_run(bench.run(label, configuration, profile))
+                mishaps += 1
+            run = self.history.runs[label]
+            # Profiling is a help, not a need: its failure must not end the campaign.
+            if not run.mishap or (profile and mishaps == MAX_MISHAPS):
+                return run
+            if mishaps == MAX_MISHAPS:
+                reason = f"{mishaps} runs in a row failed, through no lever's fault. {run.mishap}"
+                self.halt(Stop("failed", reason))
+        return None
+
+    def measure_pair(self, trial: Trial) -> bool:
+        """Add one pair to a trial. Which side goes first alternates, so that drift cancels."""
+        sides = [("candidate", trial.candidate), ("control", trial.control)]
+        runs = {}
+        for side, configuration in sides[:: -1 if len(trial.counted) % 2 else 1]:
+            run = self.measure(f"{trial.name}-{len(trial.pairs) + 1}-{side}", configuration)
+            if run is None:
+                return False
+            runs[side] = run
+        void = self._void(trial, **runs)
+        before, after = (runs[side].speed(trial.rule.metric) for side in ("control", "candidate"))
+        result = format_ratio(after / before) if before and after else "no figure"
+        self.record(
+            "pair",
+            f"{trial.name}, pair {len(trial.pairs) + 1}: "
+            + (f"void. {void.reason}" if void else result),
+            trial=trial.name,
+            void=void,
+            **{side: run.name for side, run in runs.items()},
+        )
+        self._voids_in_a_row = self._voids_in_a_row + 1 if void and void.cause != "platform" else 0
+        if void and self._voids_in_a_row == MAX_VOID_PAIRS:
+            self.halt(Stop("failed", f"{MAX_VOID_PAIRS} pairs in a row were void. {void.reason}"))
+        return not self.is_halted
+
+    def _void(self, trial: Trial, control: Measurement, candidate: Measurement) -> Void | None:
+        metric = trial.rule.metric
+        if not control.speed(metric) or control.not_in_effect:
+            cause = control.crash or " ".join(control.not_in_effect) or no_figure(control, metric)
+            return Void("control", f"The run without the lever failed. {cause}")
+        if candidate.not_in_effect:
+            return None
+        if sorted(control.hosts) != sorted(candidate.hosts):
+            return Void("nodes", "The two runs were on different nodes.")
+        if candidate.crash:
+            # By the final checks these levers have run many times, so one crash is forgiven.
+            is_forgiven = trial.is_final and not any(pair.candidate.crash for pair in trial.pairs)
+            return Void("crash", candidate.crash) if is_forgiven else None
+        if differences := self.bench.differences(control, candidate):
+            return Void("platform", differences[0])
+        return None
+
+    def _record_run(self, run: Measurement) -> None:
+        for host, reason in self.bench.bad_nodes.items():
+            if host not in self.history.bad_nodes:
+                self.record("bad_node", f"{host} is excluded: {reason}", host=host, reason=reason)
+        known = next((name for name in FOM_LABELS if run.foms.get(name)), None)
+        figure = f"{run.foms[known]:,.5g} {FOM_LABELS[known]}" if known else "no figure"
+        self.record("run", f"{run.name}: {run.crash or run.mishap or figure}", run=run)

@@ -1,0 +1,160 @@
+"""One comparison of two configurations: its pairs of runs, and what they show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from leverbook.errors import InputError
+from leverbook.loop.decision import MAX_PAIRS, MIN_GAIN, Decision, check_rule, confirm, decide
+from leverbook.loop.guards import LossCheck, check_loss, has_diverged, less_work
+from leverbook.loop.levers import Configuration
+from leverbook.loop.measurement import FOM_LABELS, Measurement, Metric
+from leverbook.schema import convert
+
+Verdict = Literal["accept", "reject", "inconclusive", "failed", "not_applied", "void", "diagnostic"]
+MAX_VOID_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What counts as a gain. It is fixed for a campaign once its first run has passed."""
+
+    metric: Metric = "samples_per_s"
+    min_gain: float = MIN_GAIN
+    max_pairs: int = MAX_PAIRS
+    loss_tolerance: float = 0.1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metric", convert(self.metric, Metric, "The rule", "metric"))
+        check_rule(self.min_gain, self.max_pairs)
+        if self.loss_tolerance < 0:
+            raise InputError("loss_tolerance is negative; give a fraction, such as 0.1 for 10%.")
+
+
+@dataclass(frozen=True)
+class Void:
+    """Why a pair does not count."""
+
+    cause: Literal["control", "nodes", "platform", "crash"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Pair:
+    control: Measurement
+    candidate: Measurement
+    void: Void | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    reason: str
+    # None when the timings say nothing: after a crash, or when the work was not the same.
+    decision: Decision | None = None
+    loss: LossCheck = field(default_factory=LossCheck)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A comparison, finished or not. `pairs` is the ledger's own list, and grows with it."""
+
+    name: str
+    control: Configuration
+    candidate: Configuration
+    rule: Rule
+    pairs: list[Pair]
+    # A number of pairs settled beforehand, in place of the sequential rule.
+    fixed_pairs: int | None = None
+    is_diagnostic: bool = False
+    is_final: bool = False
+
+    @property
+    def counted(self) -> list[Pair]:
+        return [pair for pair in self.pairs if not pair.void]
+
+    @property
+    def speeds(self) -> list[tuple[float, float]]:
+        """The control's and the candidate's speed in each pair that counts and has both."""
+        metric = self.rule.metric
+        found = [(p.control.speed(metric), p.candidate.speed(metric)) for p in self.counted]
+        return [(before, after) for before, after in found if before and after]
+
+    @property
+    def decision(self) -> Decision:
+        speeds = self.speeds
+        before, after = [pair[0] for pair in speeds], [pair[1] for pair in speeds]
+        if self.fixed_pairs:
+            return confirm(before, after, self.fixed_pairs)
+        return decide(before, after, min_gain=self.rule.min_gain, max_pairs=self.rule.max_pairs)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """The verdict, or None while another pair is needed."""
+        counted = self.counted
+        # A flaw ends a trial, so only the latest pair can have one.
+        if counted and (flaw := self._flaw(counted[-1])):
+            return flaw
+        voids = [p.void.reason for p in self.pairs if p.void and p.void.cause == "platform"]
+        if len(voids) >= MAX_VOID_PAIRS:
+            return Outcome("void", f"{len(voids)} pairs were void. {voids[-1]}")
+        runs = [(pair.control, pair.candidate) for pair in counted]
+        if runs and not self.is_diagnostic and has_diverged(*runs[-1]):
+            return Outcome("reject", "The training diverged.", loss=LossCheck("worse"))
+        decision = self.decision
+        if decision.verdict == "continue":
+            return None
+        loss = check_loss(runs, self.rule.loss_tolerance)
+        if self.is_diagnostic:
+            return Outcome("diagnostic", self._explain(decision), decision, loss)
+        if loss.status == "worse":
+            return Outcome("reject", "It harms the loss, whatever its speed.", decision, loss)
+        return Outcome(decision.verdict, self._explain(decision), decision, loss)
+
+    def _flaw(self, pair: Pair) -> Outcome | None:
+        run, metric = pair.candidate, self.rule.metric
+        if run.crash:
+            return Outcome("failed", f"It failed where the run beside it did not. {run.crash}")
+        if run.not_in_effect:
+            return Outcome("not_applied", f"It did not take effect. {run.not_in_effect[0]}")
+        if shortfall := less_work(pair.control, run, metric):
+            return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
+        if not run.speed(metric):
+            return Outcome("not_applied", no_figure(run, metric))
+        return None
+
+    def _explain(self, decision: Decision) -> str:
+        assert decision.low and decision.high and decision.detectable
+        measured = f"Measured {format_interval(decision)} in {decision.pairs} pairs"
+        if decision.verdict == "accept":
+            return f"{measured}: a gain beyond noise."
+        if decision.high < 1:
+            return f"{measured}: worse beyond noise."
+        if decision.verdict == "reject":
+            return f"{measured}: a gain of {self.rule.min_gain * 100:g}% is ruled out."
+        visible = format_ratio(max(decision.detectable, 1 + self.rule.min_gain))
+        return (
+            f"{measured}: undecided. With runs that vary by {decision.spread:.1%}, "
+            f"a gain of {visible} or more would probably have shown."
+        )
+
+
+def no_figure(run: Measurement, metric: Metric) -> str:
+    """Say that a run lacks the metric, and why."""
+    return f"The run gave no {FOM_LABELS[metric]}. {run.unknown.get(metric, '')}".strip()
+
+
+def format_ratio(ratio: float, as_factor: bool = False) -> str:
+    """Write a speed-up as a percentage, or as a factor when it is large."""
+    return f"{ratio:.2f}×" if as_factor or ratio >= 1.5 else f"{ratio - 1:+.1%}"
+
+
+def format_interval(decision: Decision, label: str = "") -> str:
+    """Write a decision's estimate and bounds in one unit."""
+    assert decision.estimate and decision.low and decision.high
+    estimate, low, high = (
+        format_ratio(ratio, as_factor=decision.high >= 1.5)
+        for ratio in (decision.estimate, decision.low, decision.high)
+    )
+    return f"{estimate} ({label}{low} to {high})"

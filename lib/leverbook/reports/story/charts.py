@@ -1,0 +1,131 @@
+"""The charts of a campaign."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from leverbook.loop.decision import Decision
+from leverbook.loop.measurement import FOM_LABELS, Profile
+from leverbook.loop.trial import Trial, format_interval
+from leverbook.reports.charts import BAD, GOOD, MUTED, PALETTE, WARN, WIDTH, alt
+
+_CROSS = "M-1,-0.7L-0.7,-1L0,-0.3L0.7,-1L1,-0.7L0.3,0L1,0.7L0.7,1L0,0.3L-0.7,1L-1,0.7L-0.3,0Z"
+_LOOKS = {
+    "original": (MUTED, "circle"),
+    "accepted": (GOOD, "circle"),
+    "rejected": (BAD, _CROSS),
+    "inconclusive": (WARN, "diamond"),
+    "dropped": (WARN, _CROSS),
+    "provisional": (PALETTE[7], "circle"),
+    "replaced": (PALETTE[2], "diamond"),
+    "diagnostic": (PALETTE[4], "triangle-up"),
+    "failed": (BAD, "triangle-down"),
+    "confirmed": (PALETTE[0], "square"),
+}
+_SIDE_COLOURS = [MUTED, PALETTE[0]]
+
+
+def progression_chart(levers: pd.DataFrame, confirmed: Decision | None) -> Any:
+    """Draw each lever of `lever_table` against the original, and the best so far as a line."""
+    if levers.empty:
+        return None
+    rows = [{"label": "original", "verdict": "original", "estimate": 1, "best": 1}]
+    rows += levers.assign(label=levers.iteration.astype(str) + ". " + levers.lever).to_dict(
+        "records"
+    )
+    if confirmed:
+        ratios, measured = confirmed.ratios, format_interval(confirmed)
+        rows.append({"label": "fresh pairs", "verdict": "confirmed", "measured": measured} | ratios)
+    table = pd.DataFrame(rows).astype(dict.fromkeys(("estimate", "low", "high"), float))
+    # A lever with no timing sits on the line, with its verdict written beside it.
+    table["level"] = table.estimate.fillna(table.best)
+    table["word"] = table.verdict.where(table.estimate.isna(), "")
+    verdicts = list(dict.fromkeys(table.verdict))
+    colours, shapes = zip(*(_LOOKS.get(v, (MUTED, "triangle-down")) for v in verdicts), strict=True)
+    colour = alt.Color("verdict:N", scale=alt.Scale(domain=verdicts, range=colours), title=None)
+    shape = alt.Shape("verdict:N", scale=alt.Scale(domain=verdicts, range=shapes), title=None)
+    axis = alt.Axis(labelAngle=0 if len(table) <= 7 else -35, labelLimit=170)
+    base = alt.Chart(table).encode(
+        x=alt.X("label:N", sort=list(table.label), title=None, axis=axis)
+    )
+
+    def height(column: str) -> Any:
+        return alt.Y(
+            f"{column}:Q",
+            title="Speed over the original",
+            scale=alt.Scale(zero=False, padding=20),
+            axis=alt.Axis(labelExpr="format(datum.value, '.2~f') + '×'", tickCount=6),
+        )
+
+    line = base.mark_line(color=MUTED, strokeDash=[4, 3]).encode(y=height("best"))
+    bars = base.mark_rule(strokeWidth=2).encode(y=height("low"), y2="high:Q", color=colour)
+    points = base.mark_point(filled=True, size=150, opacity=1).encode(
+        y=height("level"),
+        color=colour,
+        shape=shape,
+        tooltip=["label:N", "change:N", "verdict:N", "measured:N", "reason:N"],
+    )
+    words = base.mark_text(dy=-15, color=BAD).encode(y=height("level"), text="word:N")
+    return (line + bars + points + words).properties(width=WIDTH, height=300)
+
+
+def pairs_chart(trial: Trial, names: tuple[str, str] = ("without", "with")) -> Any:
+    """Draw both runs of each pair that counts."""
+    metric = trial.rule.metric
+    table = pd.DataFrame(
+        {"pair": number, "side": side, "value": run.foms[metric], "run": run.name}
+        for number, pair in enumerate(trial.pairs, 1)
+        for side, run in zip(names, (pair.control, pair.candidate), strict=True)
+        if not pair.void and pair.candidate.speed(metric)
+    )
+    if table.empty:
+        return None
+    base = alt.Chart(table).encode(
+        x=alt.X(
+            "value:Q",
+            title=FOM_LABELS[metric],
+            scale=alt.Scale(zero=False, padding=20),
+            axis=alt.Axis(tickCount=8),
+        ),
+        y=alt.Y("pair:O", title="Pair"),
+    )
+    points = base.mark_point(filled=True, size=110, opacity=1).encode(
+        color=alt.Color("side:N", scale=alt.Scale(domain=names, range=_SIDE_COLOURS), title=None),
+        tooltip=["run:N", alt.Tooltip("value:Q", format=",.5~r")],
+    )
+    links = base.mark_line(color=MUTED, strokeWidth=1).encode(detail="pair:O")
+    return (links + points).properties(width=WIDTH, height=alt.Step(26))
+
+
+def shift_chart(before: Profile | None, after: Profile | None) -> Any:
+    """Draw the verified time at stake by kind, before and after a change."""
+    if not (before and after) or before.problem or after.problem:
+        return None
+    sides = {"before": before.shares(), "after": after.shares()}
+    kinds = list(sides["before"] | sides["after"])
+    if not kinds:
+        return None
+    table = pd.DataFrame(
+        {"kind": kind, "side": side, "share": shares.get(kind)}
+        for side, shares in sides.items()
+        for kind in kinds
+    )
+    colours = alt.Scale(domain=list(sides), range=_SIDE_COLOURS)
+    return (
+        alt.Chart(table)
+        .mark_bar()
+        .encode(
+            x=alt.X(
+                "share:Q",
+                title="Verified share of the time",
+                axis=alt.Axis(format="%", tickCount=8),
+            ),
+            y=alt.Y("kind:N", sort=kinds, title=None),
+            yOffset=alt.YOffset("side:N", sort=list(sides)),
+            color=alt.Color("side:N", scale=colours, title=None),
+            tooltip=["kind:N", "side:N", alt.Tooltip("share:Q", format=".1%")],
+        )
+        .properties(width=WIDTH, height=38 * len(kinds))
+    )
