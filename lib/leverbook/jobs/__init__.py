@@ -5,7 +5,9 @@ from leverbook.jobs.failures import Failure
 from leverbook.jobs.holding import AllocationError
 from leverbook.jobs.launching import batch_script, launch, unfinished_folder
 from leverbook.jobs.runs import Run, is_run, read_run
+from leverbook.jobs.scaling import scaled_workloads, scaling_kind, scaling_table
 from leverbook.jobs.site import Site, load_site
+from leverbook.jobs.survey import Survey
 from leverbook.jobs.workload import Workload, example_workload, load_workload
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "NodeOutput",
     "Run",
     "Site",
+    "Survey",
     "Workload",
     "allocate",
     "batch_script",
@@ -24,5 +27,8 @@ __all__ = [
     "load_site",
     "load_workload",
     "read_run",
+    "scaled_workloads",
+    "scaling_kind",
+    "scaling_table",
     "unfinished_folder",
 ]

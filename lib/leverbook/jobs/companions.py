@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
-from leverbook.onnode.container import IN_CONTAINER
 
 if TYPE_CHECKING:
     from leverbook.jobs.runs import Run
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Companion:
-    """Commands for each node, run in the run folder.
+    """Commands for each node, run outside the container in the run folder.
 
     `before` run to their end and `beside` start; after the workload, however it ended, `after`
     run and `beside` get SIGTERM. @HOST@, @JOB_ID@, @FIRST_NODE@ and @NODES@ are filled in on the
@@ -45,9 +44,9 @@ class RunPlan:
     uses_slurm: bool = False
 
     def onnode(self, module: str, *args: object, container: bool = False) -> list[str]:
-        """Return the command for a module of `leverbook.onnode`; in the container, if asked."""
-        python = [IN_CONTAINER, "python3"] if container and self.site.container else ["@PYTHON@"]
-        return [*python, str(self.code), module, *map(str, args)]
+        """Return the command for a module of `leverbook.onnode`."""
+        python = "python3" if container and self.site.container else "@PYTHON@"
+        return [python, str(self.code), module, *map(str, args)]
 
 
 def plan_companions(plan: RunPlan) -> list[Companion]:

@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -26,6 +26,10 @@ class Journal:
 
     def last(self, event: str) -> dict[str, Any]:
         return self.events[event][-1] if self.events[event] else {}
+
+    def seconds(self, steps: Sequence[int]) -> float:
+        """Return how long consecutive steps took, by the host's clock."""
+        return self.ends[steps[-1] - 1] - self.ends[steps[0] - 2]
 
     @property
     def seen(self) -> dict[str, Any]:
@@ -87,14 +91,17 @@ def time_steps(journals: Sequence[Journal], schedule: Mapping[str, Any]) -> Timi
     window = range(schedule["timed_after"] + 1, min(done, schedule["timed_last"] or done) + 1)
     profiled = profiled_steps(trainers, schedule)
     disturbed = {step + after for step in profiled for after in range(SETTLING_STEPS + 1)}
-    if not (steps := [step for step in window if step not in disturbed]):
+    # One unbroken stretch, so that telemetry can cover exactly the same steps.
+    stretches = groupby(window, key=disturbed.__contains__)
+    clean = [list(stretch) for is_disturbed, stretch in stretches if not is_disturbed]
+    if not (steps := max(clean, key=len, default=[])):
         return None
 
     def seconds(journal: Journal) -> float:
         on_device = journal.last("end").get("device_seconds")
         if on_device and len(steps) == len(journal.ends) - schedule["timed_after"]:
             return on_device
-        return sum(journal.ends[step - 1] - journal.ends[step - 2] for step in steps)
+        return journal.seconds(steps)
 
     start = min(journal.ends[steps[0] - 2] for journal in trainers)
     end = max(journal.ends[steps[-1] - 1] for journal in trainers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,19 +33,24 @@ def launch(
     folder: PathLike,
     *,
     profile: bool = True,
-    exclude: Iterable[str] = (),
+    exclude: str | None = None,
     fresh: bool = False,
+    reuse: bool = False,
     tell: Tell = quiet,
 ) -> Run:
     """Run the workload in a job of its own, or finish the unfinished run in `folder`.
 
-    An earlier run there is kept under `earlier/`. An interrupt cancels the job and is raised again.
+    An earlier run there is kept under `earlier/`, or with `reuse` is returned if it is this same
+    run and completed. An interrupt cancels the job and is raised again.
     """
-    folder, exclude = Path(os.path.abspath(folder)), list(exclude)
-    need = preflight.need_of(workload, site, exclude)
+    folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
     asked = manifest.prepare(_plan(need, folder), profile).manifest
-    is_resuming = is_run(folder) and read_run(folder).state == UNFINISHED and not fresh
-    if is_resuming and read_run(folder).manifest["digest"] != asked["digest"]:
+    earlier = read_run(folder) if is_run(folder) and not fresh else None
+    is_same = earlier is not None and earlier.manifest["digest"] == asked["digest"]
+    if earlier and is_same and reuse and earlier.state == "COMPLETED":
+        return earlier
+    is_resuming = earlier is not None and earlier.state == UNFINISHED
+    if is_resuming and not is_same:
         raise InputError(
             f"{folder}: holds an unfinished run of another workload or site; "
             "add --fresh to cancel it, or choose another --out."
@@ -64,7 +69,7 @@ def launch(
 
 
 def batch_script(
-    workload: Workload, site: Site, folder: PathLike, *, exclude: Iterable[str] = ()
+    workload: Workload, site: Site, folder: PathLike, *, exclude: str | None = None
 ) -> str:
     """Return the script that `launch` would submit. Nothing is written, and SLURM is not asked."""
     folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
@@ -73,17 +78,13 @@ def batch_script(
     return render_script(need, "leverbook", folder / "job" / "1", outline)
 
 
-def unfinished_folder(workload: Workload, stage: str = "launch") -> Path | None:
-    """Return the newest folder under `outputs/` with an unfinished run of this workload file."""
-    pattern = MANIFEST if stage == "launch" else f"runs/*/{MANIFEST}"
-    for folder in sorted(Path("outputs").absolute().glob(f"{stage}-*"), reverse=True):
-        for path in folder.glob(pattern):
-            with suppress(InputError):
-                run = read_run(path.parent)
-                if run.state == UNFINISHED and run.manifest["workload"]["path"] == str(
-                    workload.path
-                ):
-                    return folder
+def unfinished_folder(workload: Workload) -> Path | None:
+    """Return the newest folder under `outputs/` with an unfinished launch of this workload file."""
+    for folder in sorted(Path("outputs").absolute().glob("launch-*"), reverse=True):
+        with suppress(InputError):
+            run = read_run(folder)
+            if run.state == UNFINISHED and run.manifest["workload"]["path"] == str(workload.path):
+                return folder
     return None
 
 

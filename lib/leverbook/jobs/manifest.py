@@ -39,6 +39,7 @@ class Prepared:
 
 def prepare(plan: RunPlan, profile: bool) -> Prepared:
     workload, site = plan.workload, plan.site
+    profile = profile and workload.profile is not False
     check_workload(workload)
     preflight.check_location(plan.folder)
     preflight.check_ranks(plan)
@@ -82,10 +83,13 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
         },
         "site": {key: getattr(site, key) for key in _SITE_KEYS}
         | {"image": site.container and site.container.image},
+        "is_profiled": profile,
         "schedule": requests.schedule(workload, profile),
         "notes": [note for escort in escorts for note in escort.notes],
         "warnings": preflight.advice(plan, request),
     }
+    # For a script that runs its own profiler.
+    request["env"]["LEVERBOOK_PROFILE"] = str(int(profile))
     return Prepared(request, plain(manifest))
 
 
@@ -167,6 +171,8 @@ def _shortfalls(run: Run) -> list[str]:
         warnings.append(f"The script ended with exit code {code} after it was told to stop.")
     if "finite" in run.unknown.get("final_loss", ""):
         warnings.append("The last loss is not finite: training diverged.")
+    if workload["traces"] and run.manifest["is_profiled"] and not run.traces:
+        warnings.append(f"There is no trace: the run wrote no {workload['traces']}.")
     if not trainers:
         return warnings
     if len(trainers) < run.world_size:

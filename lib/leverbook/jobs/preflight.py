@@ -24,11 +24,12 @@ from leverbook.schema import suggest
 def need_of(
     workload: Workload,
     site: Site,
-    exclude: Iterable[str] = (),
+    exclude: Iterable[str] | str | None = None,
     time_s: float | None = None,
     probe: bool = True,
 ) -> Need:
-    hosts = [host for entry in [*site.exclude, *exclude] for host in read_exclude(entry)]
+    entries = [exclude] if isinstance(exclude, str) else list(exclude or ())
+    hosts = [host for entry in [*site.exclude, *entries] for host in read_exclude(entry)]
     time_s = time_s or seconds(workload.time or site.time or "")
     kind = choose_kind(site, workload.nodes)
     return Need(workload, site, kind, time_s, list(dict.fromkeys(hosts)), probe)

@@ -17,7 +17,6 @@ from leverbook.jobs.companions import Companion, RunPlan
 from leverbook.jobs.durations import seconds
 from leverbook.jobs.site import Site, split_flags
 from leverbook.jobs.workload import Profile, Workload
-from leverbook.onnode.container import IN_CONTAINER
 from leverbook.onnode.records import public_command, public_values
 
 PROFILED_RANKS = 8
@@ -29,7 +28,7 @@ def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
     """Say which steps are timed and which are profiled. Steps count from 1, and none is both."""
     timed_after, count = max(1, workload.warmup_steps), workload.steps
     profiled = None
-    if profile and workload.profile is not False:
+    if profile and not workload.traces:
         wanted = workload.profile if isinstance(workload.profile, Profile) else Profile()
         # Last where the run's length is known, so that nothing of it is left in the timed steps.
         first = wanted.first_step or max(3, timed_after + (count + 2 if count else 1))
@@ -91,12 +90,11 @@ def errand_request(
     plan: RunPlan, argv: Sequence[str], hosts: list[str], container: bool, together: bool
 ) -> dict[str, Any]:
     site, cwd = plan.site, plan.workload.folder
-    container = container or argv[0] == IN_CONTAINER
     return {
         "kind": "errand",
         "folder": str(plan.folder),
         "log": "launcher.log",
-        "argv": [word for word in argv if word != IN_CONTAINER],
+        "argv": list(argv),
         "env": _without_empties(_site_variables(site, len(hosts))),
         "hosts": hosts,
         "nodes": len(hosts),

@@ -7,7 +7,6 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import InputError
@@ -218,7 +217,7 @@ class Run:
         phases |= dict.fromkeys(profiled_steps(self.journals, schedule), "profiled")
         phases |= dict.fromkeys(self._timing.steps if self._timing else [], "timed")
         rows = [
-            (journal.rank, step, end, end - journal.ends[step - 2], phases.get(step, "settling"))
+            (journal.rank, step, end, end - journal.ends[step - 2], phases.get(step, "not timed"))
             for journal in self.journals
             for step, end in enumerate(journal.ends[1:], 2)
         ]
@@ -234,7 +233,7 @@ class Run:
                 j.rank,
                 *map(j.seen.get, columns),
                 len(j.ends),
-                fmean(j.ends[n - 1] - j.ends[n - 2] for n in timed) if timed and j.ends else None,
+                j.seconds(timed) / len(timed) if timed and j.ends else None,
             )
             for j in self.journals
         ]

@@ -7,8 +7,6 @@ from typing import Any
 
 from .tasks import CODE, node_scratch
 
-# As the first word of a helper's command.
-IN_CONTAINER = "@CONTAINER@"
 CONTAINER_SETUP_FAILED = "leverbook: the container's setup lines failed"
 
 

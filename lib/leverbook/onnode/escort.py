@@ -12,7 +12,6 @@ import sys
 import time
 from typing import Any, Iterator
 
-from .container import IN_CONTAINER, in_container
 from .records import STACK_SIGNAL, host_name, read_json
 from .tasks import adopt_task_variables, end_processes, free_port, node_scratch, report
 
@@ -21,9 +20,9 @@ REFUSAL = 2
 
 
 class Companion:
-    def __init__(self, spec: dict[str, Any], request: dict[str, Any]) -> None:
-        self._spec, self._request, self._folder = spec, request, request["folder"]
-        self._log = os.path.join(self._folder, "logs", f"{spec['name']}-{host_name()}.log")
+    def __init__(self, spec: dict[str, Any], folder: str) -> None:
+        self._spec, self._folder = spec, folder
+        self._log = os.path.join(folder, "logs", f"{spec['name']}-{host_name()}.log")
         self._background: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> bool:
@@ -57,15 +56,10 @@ class Companion:
         end_processes(self._background)
 
     def _spawn(self, argv: list[str]) -> subprocess.Popen[bytes] | None:
-        argv, env = [_fill(word) for word in argv], None
-        if argv[0] == IN_CONTAINER:
-            ours = {**self._request["env"], "LEVERBOOK_HOST": host_name()}
-            argv, env = in_container(self._request, argv[1:], ours)
         with open(self._log, "ab") as log:
             try:
                 return subprocess.Popen(
-                    argv,
-                    env=env,
+                    [_fill(word) for word in argv],
                     cwd=self._folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -145,7 +139,7 @@ def main(request_path: str) -> None:
             _prepare_scratch(request, scratch)
         for spec in request["companions"]:
             if is_first or not spec["first_node_only"]:
-                started.append(Companion(spec, request))
+                started.append(Companion(spec, folder))
                 if not started[-1].start():
                     break
         report(ready=True, port=free_port() if is_first else None)

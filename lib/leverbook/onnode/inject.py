@@ -28,7 +28,9 @@ def install() -> None:
         _after_import("torch", lambda torch: _watch(torch, folder, plan, hooks_run))
     except Exception:
         give_up(folder, rank)
-    if plan["hooks"] and _may_train():
+    if _may_train():
+        if os.environ.get("LOCAL_RANK") == "0" and "LEVERBOOK_HOOKED" not in os.environ:
+            _record_software(folder)
         os.environ["LEVERBOOK_HOOKED"] = rank
         for path in plan["hooks"]:
             _run_hook(path, folder, rank)
@@ -59,6 +61,14 @@ def _may_train() -> bool:
     # A forked child inherits what the hooks did, so a spawned one gets the same.
     is_spawned = "--multiprocessing-fork" in words
     return is_spawned or os.environ.get("LEVERBOOK_HOOKED") != os.environ.get("RANK", "0")
+
+
+def _record_software(folder: str) -> None:
+    """Only this process sees the container and the environment that the workload runs in."""
+    with contextlib.suppress(Exception):
+        from .platform_capture import save
+
+        save(os.path.join(folder, "platform"), "software")
 
 
 def _run_hook(path: str, folder: str, rank: str) -> None:

@@ -15,3 +15,10 @@ levers:
   - id: workers_4
     settings: {workers: 4}
     helps: [dataloader]
+  - id: batch_8192 # more than the data set holds, so the script fails
+    settings: {batch: 8192}
+    helps: [host_dispatch]
+    risk: high
+  - id: two_arenas # a placebo
+    env: {MALLOC_ARENA_MAX: "2"}
+    helps: [host_other]

@@ -1,0 +1,81 @@
+"""One workload at several node counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from leverbook.errors import InputError
+from leverbook.jobs import preflight
+from leverbook.jobs.runs import Run
+from leverbook.jobs.site import Site
+from leverbook.jobs.workload import Workload
+from leverbook.schema import convert, suggest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ["nodes", "ranks", "state", "samples_per_step", "step_time_s", "samples_per_s"]
+
+
+def scaled_workloads(
+    workload: Workload,
+    site: Site,
+    nodes: Iterable[int],
+    divide: str | None = None,
+    exclude: str | None = None,
+) -> list[Workload]:
+    """Return the workload at each count, smallest first, once all are known to be possible.
+
+    The setting `divide` has its written value at the smallest count, and shrinks from there.
+    """
+    counts = sorted(set(nodes))
+    if not counts or counts[0] < 1:
+        raise InputError(f"--nodes is {counts}; give counts of 1 or more, as in 1,2,4.")
+    if not (workload.samples_per_step or "<samples_per_s>" in (workload.log_pattern or "")):
+        raise InputError(
+            f"{workload.path}: has no 'samples_per_step', so node counts cannot be compared; "
+            "add how many samples each rank takes in a step."
+        )
+    preflight.check_nodes(preflight.need_of(workload.changed(nodes=counts[-1]), site, exclude))
+    if divide is None:
+        return [workload.changed(nodes=count) for count in counts]
+    if divide not in workload.settings:
+        remedy = suggest(divide, workload.settings) if workload.settings else "add it."
+        raise InputError(f"{workload.path}: has no setting '{divide}' to divide; {remedy}")
+    key = f"settings.{divide}"
+    total = convert(workload.settings[divide], int, str(workload.path), key) * counts[0]
+    for count in counts:
+        if total % count:
+            raise InputError(
+                f"{workload.path}: '{key}' does not divide evenly over {count} nodes; "
+                "change it or --nodes."
+            )
+    return [workload.changed({divide: total // count}, nodes=count) for count in counts]
+
+
+def scaling_table(runs: Sequence[Run]) -> pd.DataFrame:
+    """Return a row for each run. Efficiency is throughput per node, over the smallest run's."""
+    import pandas as pd
+
+    rows = []
+    for run in runs:
+        foms = {} if run.failure else run.foms
+        sizes = run.manifest["workload"]["nodes"], run.world_size
+        figures = foms.get("step_time_s"), foms.get("samples_per_s")
+        rows.append((*sizes, run.state, run.samples_per_step, *figures))
+    table = pd.DataFrame(rows, columns=_COLUMNS).sort_values("nodes", ignore_index=True)
+    table = table.astype(dict.fromkeys(_COLUMNS[3:], float))
+    per_node = table["samples_per_s"] / table["nodes"]
+    base = per_node.dropna().iloc[0] if per_node.notna().any() else float("nan")
+    return table.assign(ideal_samples_per_s=base * table["nodes"], efficiency=per_node / base)
+
+
+def scaling_kind(table: pd.DataFrame) -> Literal["weak", "strong", "mixed"] | None:
+    """Weak keeps each rank's work in a step, strong keeps the whole job's. None if unknown."""
+    totals = table["samples_per_step"]
+    if totals.isna().any() or table["ranks"].nunique() < 2:
+        return None
+    if (totals / table["ranks"]).round(6).nunique() == 1:
+        return "weak"
+    return "strong" if totals.round(6).nunique() == 1 else "mixed"

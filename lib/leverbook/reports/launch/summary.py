@@ -1,0 +1,123 @@
+"""A run, and a scaling study, in words."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from leverbook.jobs.slurm import collect_hosts
+from leverbook.reports.display import format_number
+
+if TYPE_CHECKING:
+    from leverbook.jobs import Run
+
+_BLAMES = {
+    "workload": ("The workload failed,", "not Leverbook's instrumentation or the cluster."),
+    "node": ("A node failed,", "not the workload. Tell the administrator, and launch again."),
+    "scheduler": ("The scheduler ended or refused the job;", "the workload is not at fault."),
+    "site": ("The job could not be set up", "as the site file says; the workload never ran."),
+    "instrumentation": ("Leverbook's instrumentation failed,", "not the workload."),
+    "refused": ("The run was refused", "before the workload began."),
+}
+_KINDS = {
+    "weak": "Weak scaling",
+    "strong": "Strong scaling",
+    "mixed": "Scaling, neither weak nor strong",
+}
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    for limit, scale, unit in ((1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min")):
+        if seconds < limit:
+            return f"{format_number(seconds / scale)} {unit}"
+    return f"{format_number(seconds / 3600)} h"
+
+
+def run_summary(run: Run) -> str:
+    """One sentence or two: what was measured, or what went wrong."""
+    if run.failure:
+        return f"{run.state}: {run.failure.message}"
+    rate, step_s = run.foms["samples_per_s"], run.foms["step_time_s"]
+    figures = [
+        rate and f"{format_number(rate)} samples/s",
+        step_s and f"{duration(step_s)} a step",
+    ]
+    if not any(figures):
+        return "The workload completed, and nothing in it could be timed."
+    ranks = _count(run.world_size, "rank")
+    return f"{' at '.join(str(figure) for figure in figures if figure)}, on {ranks}."
+
+
+def run_points(run: Run) -> list[tuple[str, str]]:
+    """The points under the headline."""
+    points = []
+    if run.failure and run.failure.cause != "interrupted":
+        points.append(_BLAMES[run.failure.blame])
+    if run.timed_steps:
+        source = "the step timer" if run.source == "step timer" else "the log"
+        lead = f"{run.timed_steps:,} of {run.steps_done:,} steps were timed"
+        points.append((lead, f"by {source}. Warm-up and profiled steps are left out."))
+    for host, reason in run.manifest.get("bad_nodes", {}).items():
+        points.append((f"{host} was left out:", f"{reason.rstrip('.')}."))
+    if run.traces:
+        command = f"leverbook analyze {shlex.quote(str(run.folder))}"
+        points.append((f"{_count(len(run.traces), 'trace')} taken.", f"Next: {command}"))
+    return points
+
+
+def figure_tiles(foms: Mapping[str, float | None]) -> dict[str, str | None]:
+    def number(name: str, unit: str = "") -> str | None:
+        return None if (value := foms.get(name)) is None else format_number(value) + unit
+
+    return {
+        "samples a second": number("samples_per_s"),
+        "step time": duration(foms["step_time_s"]),
+        "epoch time, at that pace": duration(foms["epoch_time_s"]),
+        "final loss": number("final_loss"),
+        "mean GPU power, summed": number("mean_power_w", " W"),
+        "energy a sample": number("energy_per_sample_j", " J"),
+    }
+
+
+def describe_job(run: Run) -> pd.DataFrame:
+    manifest, workload = run.manifest, run.manifest["workload"]
+    where = {"sbatch": "SLURM job", "salloc": "in your allocation", "local": "on this machine,"}
+    earlier = [f"{job['job_id']} ({job['state']})" for job in manifest.get("jobs", [])[:-1]]
+    started, ended = run.started, run.ended
+    facts = {
+        "Workload": workload["path"],
+        "Settings": ", ".join(f"{name}={value}" for name, value in workload["settings"].items()),
+        "Hooks": ", ".join(workload["hooks"]),
+        "Site": manifest["site"]["path"],
+        "Container": manifest["site"]["image"],
+        "Job": run.job_id and f"{run.state}: {where[manifest['back_end']]} {run.job_id}",
+        "Earlier jobs": ", ".join(earlier),
+        "Nodes": collect_hosts(run.nodes),
+        "Started": started and time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(started)),
+        "Queue and set-up": started and duration(max(0, started - manifest["submitted"])),
+        "Ran for": started and ended and duration(ended - started),
+        "Versions": ", ".join(f"{name} {v}" for name, v in run.versions.items() if v),
+    }
+    return pd.DataFrame([fact for fact in facts.items() if fact[1]], columns=["what", "value"])
+
+
+def scaling_summary(points: pd.DataFrame, kind: str | None) -> str:
+    measured = points.dropna(subset="efficiency")
+    if len(measured) < 2:
+        return f"{len(measured)} of {len(points)} node counts were measured: too few to compare."
+    first, last = measured.iloc[0], measured.iloc[-1]
+    return (
+        f"{_KINDS.get(kind or '', 'Scaling')}: {last['efficiency']:.0%} efficiency at "
+        f"{last['nodes']} nodes, {last['samples_per_s'] / first['samples_per_s']:.2f}× the "
+        f"throughput of {_count(first['nodes'], 'node')}."
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
