@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 from scipy.special import log_ndtr
 
-from leverbook.planning.constants import MEMORY_CONSTANTS, TIME_CONSTANTS, Constants
+from leverbook.planning.constants import ABOUT, MEMORY_CONSTANTS, TIME_CONSTANTS, Constants
 from leverbook.planning.layer_time import layer_time
 from leverbook.planning.memory import layer_activations, peak_memory
 from leverbook.planning.runs import Runs
@@ -35,6 +35,24 @@ Z = 1.645
 CONTEXT_GB = 1.5
 
 
+def _layer_seconds(r: Runs, k: Constants) -> np.ndarray:
+    dense, routed = (np.sum([*layer_time(r, k, kind).values()], (0, 1)) for kind in (False, True))
+    return np.where(r.experts > 0, routed, dense)
+
+
+def _layer_bytes(r: Runs, k: Constants) -> np.ndarray:
+    return np.where(r.experts > 0, layer_activations(r, k, True), layer_activations(r, k, False))
+
+
+# What the model says of each figure that can be measured.
+MODELS = {
+    "step_time_s": step_time,
+    "peak_mem_gb": peak_memory,
+    "layer_s": _layer_seconds,
+    "layer_bytes": _layer_bytes,
+}
+
+
 @dataclass(frozen=True)
 class Calibration:
     """Constants, with the anchors that they rest on. The default is unanchored."""
@@ -53,6 +71,14 @@ class Calibration:
         variance = np.einsum("ni,ij,nj->n", slopes, self.covariance, slopes)
         return np.exp(Z * np.sqrt(variance + self.time_sd**2))
 
+    def changes(self) -> pd.DataFrame:
+        """List the constants that the anchors moved, the furthest first."""
+        names, default = tuple(ABOUT), Constants()
+        moves = np.abs(self.constants.coordinates(names) - default.coordinates(names))
+        rows = [(ABOUT[n]["meaning"], vars(default)[n], vars(self.constants)[n]) for n in names]
+        table = pd.DataFrame(rows, columns=["constant", "default", "fitted"]).assign(spreads=moves)
+        return table[table.spreads > 0.1].sort_values("spreads", ascending=False)
+
     def memory_bound(self, estimate_gb: np.ndarray) -> np.ndarray:
         return estimate_gb * np.exp(Z * self.memory_sd) + CONTEXT_GB
 
@@ -63,7 +89,6 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
     All rows inform the constants. Those of the same GPU and framework then refine them, and only
     rows of the same GPU make a step time anchored.
     """
-    anchors = anchors[~anchors.is_layer | (anchors.device == gpu) | anchors.layer_bytes.notna()]
     anchors = anchors.assign(layer_s=anchors.layer_s.where(anchors.device == gpu))
     alike = anchors[anchors.device == gpu]
     if (alike.framework == framework).any():
@@ -90,22 +115,12 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
 
 def time_misfits(rows: pd.DataFrame) -> list[Misfit]:
     """Return functions that give the logarithm of projected over measured time."""
-
-    def layer(r: Runs, k: Constants, routed: bool) -> np.ndarray:
-        return np.sum(list(layer_time(r, k, routed).values()), axis=(0, 1))
-
-    return [
-        *_log_ratio(rows, "step_time_s", step_time),
-        *_log_ratio(rows, "layer_s", _by_kind(layer)),
-    ]
+    return [*_log_ratio(rows, "step_time_s"), *_log_ratio(rows, "layer_s")]
 
 
 def memory_misfits(rows: pd.DataFrame) -> list[Misfit]:
     """Do the same for memory. A run with no figure still says on which side of full it was."""
-    misfits = [
-        *_log_ratio(rows, "peak_mem_gb", peak_memory),
-        *_log_ratio(rows, "layer_bytes", _by_kind(layer_activations)),
-    ]
+    misfits = [*_log_ratio(rows, "peak_mem_gb"), *_log_ratio(rows, "layer_bytes")]
     r = Runs(rows[rows.peak_mem_gb.isna() & ~rows.is_layer])
     if len(r):
         side = np.where(r.status == "oom", 1, -1)
@@ -158,17 +173,9 @@ def _weight(count: int, worth: int = MOST_INDEPENDENT_RUNS) -> float:
     return min(1, worth / max(count, 1)) ** 0.5
 
 
-def _log_ratio(
-    rows: pd.DataFrame, column: str, model: Callable[[Runs, Constants], np.ndarray]
-) -> list[Misfit]:
+def _log_ratio(rows: pd.DataFrame, column: str) -> list[Misfit]:
     r = Runs(rows[rows[column].notna()])
-    return [lambda k: np.log(model(r, k) / getattr(r, column))] if len(r) else []
-
-
-def _by_kind(
-    model: Callable[[Runs, Constants, bool], np.ndarray],
-) -> Callable[[Runs, Constants], np.ndarray]:
-    return lambda r, k: np.where(r.experts > 0, model(r, k, True), model(r, k, False))
+    return [lambda k: np.log(MODELS[column](r, k) / getattr(r, column))] if len(r) else []
 
 
 def _joined(misfits: Sequence[Misfit]) -> Misfit:
@@ -197,7 +204,7 @@ def _pooled_sd(errors: np.ndarray, usual: float) -> float:
 
 def _memory_sd(anchors: pd.DataFrame, k: Constants) -> float:
     runs = anchors[~anchors.is_layer]
-    errors = _joined(_log_ratio(runs, "peak_mem_gb", peak_memory))(k)
+    errors = _joined(_log_ratio(runs, "peak_mem_gb"))(k)
     failed = Runs(runs[runs.status == "oom"])
     # Trust grows with figures, and with failures to set against the runs that fitted.
     evidence = len(errors) + min(len(failed), len(runs) - len(failed)) / 4

@@ -28,7 +28,7 @@ class Constants:
     norm_bytes: float = _constant(30, 0.5, "Traffic that an unfused norm adds, per element")
     score_bytes: float = _constant(12, 0.4, "Traffic of unfused attention, per score")
     loss_bytes: float = _constant(12.9, 0.7, "Traffic of an unfused loss, per logit")
-    gathered_loss_bytes: float = _constant(0.808, 2.0, "More of it, which tp does not split")
+    gathered_loss_bytes: float = _constant(0.808, 2.0, "Traffic per logit that tp does not split")
     accumulation_bytes: float = _constant(2.99, 0.8, "Traffic to add up a gradient, per parameter")
     recompute_cost: float = _constant(0.948, 0.1, "A repeated forward pass over the first")
     routing_passes: float = _constant(4.15, 0.6, "Traffic to sort tokens, over one copy")
@@ -39,7 +39,9 @@ class Constants:
     optimizer_bytes: float = _constant(66.4, 0.7, "Traffic of the optimizer, per parameter")
     link_efficiency: float = _constant(0.663, 0.6, "Share of a node's link rate reached", True)
     nic_efficiency: float = _constant(0.863, 1.0, "Share of the NIC rate reached", True)
-    congestion: float = _constant(0.0255, 1.2, "Power of the node count by which that falls", True)
+    congestion: float = _constant(
+        0.0255, 1.2, "Power of the nodes by which the NIC rate falls", True
+    )
     latency_scale: float = _constant(1.16, 0.8, "Factor on the cluster's latencies")
     tensor_overlap: float = _constant(0.169, 1.2, "Share of sequence-parallel traffic hidden", True)
     context_overlap: float = _constant(0.698, 1.0, "Share of context-parallel traffic hidden", True)

@@ -14,6 +14,7 @@ SCHEDULES: tuple[str, ...] = get_args(Schedule)
 V_SCHEDULES = ("zbv", "v-half", "v-min")
 # These compute weight gradients apart from input gradients.
 SPLIT_SCHEDULES = ("zb1p", "zb2p", *V_SCHEDULES)
+BATCH_RULE = "mbs × dp must divide the global batch"
 RECOMPUTE = r"none|selective|selective_op|norm\+act|full(?::[1-9]\d{0,3})?"
 
 
@@ -96,7 +97,7 @@ def broken_rules(r: Any) -> np.ndarray:
         "ep must divide the experts": r.experts % r.ep == 0,
         "ep must divide the GPUs of a stage": r.gpus // r.pp % r.ep == 0,
         "experts with tp above 1 need sp": (r.experts == 0) | (r.tp == 1) | (r.sp == 1),
-        "mbs × dp must divide the global batch": r.gbs % (r.mbs * r.dp) == 0,
+        BATCH_RULE: r.gbs % (r.mbs * r.dp) == 0,
         # The embedding and the head may each stand for a layer.
         "pp × vpp cannot exceed the layers by more than 2": chunks <= r.layers + 2,
         "a schedule other than 1f1b needs pp above 1": (r.pp > 1) | (r.schedule == "1f1b"),

@@ -51,7 +51,7 @@ def in_flight(r: Runs) -> np.ndarray:
         "zb1p": pp,
         "zb2p": 2 * pp,
         "zbv": pp,
-        "v-half": np.ceil((pp + 1) / 2),
+        "v-half": (pp + 1) / 2 + (pp % 2 == 0),
         "v-min": np.ceil((pp + 2) / 3),
     }
     chosen = np.select([s.of(r.schedule == name) for name in held], list(held.values()), after + 1)

@@ -6,15 +6,13 @@ import numpy as np
 import pandas as pd
 
 from leverbook.errors import InputError
-from leverbook.planning.calibration import Calibration, calibrate_on
+from leverbook.planning.calibration import MODELS, Calibration, calibrate_on
 from leverbook.planning.clusters import Cluster
 from leverbook.planning.memory import peak_memory
 from leverbook.planning.runs import Runs
 from leverbook.planning.shapes import flops_per_token
 from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import complete
-
-_FIGURES = ("step_time_s", "peak_mem_gb", "layer_s", "layer_bytes")
 
 
 def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -74,13 +72,13 @@ def read_measurements(
 ) -> pd.DataFrame:
     """Complete a table of measured runs, or of single layers measured on a `device`."""
     table = complete(given, source, cluster)
-    if not {"status", *_FIGURES} & set(given):
+    if not {"status", *MODELS} & set(given):
         raise InputError(f"{source}: has no measurements; add status, step_time_s or peak_mem_gb.")
-    given = given.reset_index(drop=True).reindex(columns=["status", "device", *_FIGURES])
+    given = given.reset_index(drop=True).reindex(columns=["status", "device", *MODELS])
     status = given.status.astype("str").str.strip().str.lower().replace("", np.nan)
     table["status"] = status.fillna("ok")
     problems = {"its status is neither ok nor oom": ~table.status.isin(["ok", "oom"])}
-    for name in _FIGURES:
+    for name in MODELS:
         figure = pd.to_numeric(given[name], errors="coerce").astype(float)
         is_valid = (figure > 0) & np.isfinite(figure)
         table[name] = figure.where(is_valid & (table.status == "ok"))
@@ -88,7 +86,7 @@ def read_measurements(
         problems[f"{name} must be a positive number"] = (
             is_typed & ~is_valid & (table.status == "ok")
         )
-    problems["it has no measurement"] = status.isna() & table[list(_FIGURES)].isna().all(axis=1)
+    problems["it has no measurement"] = status.isna() & table[list(MODELS)].isna().all(axis=1)
     for reason, rows in problems.items():
         table.loc[rows & (table.problem == ""), "problem"] = reason
     table["is_layer"] = table.layer_s.notna() | table.layer_bytes.notna()

@@ -10,6 +10,7 @@ import numpy as np
 from leverbook.planning.collectives import all_gather, exposed, send
 from leverbook.planning.constants import Constants
 from leverbook.planning.layer_time import Parts, head_time, layer_time
+from leverbook.planning.layouts import SPLIT_SCHEDULES
 from leverbook.planning.runs import Runs
 
 PARTS = (
@@ -78,8 +79,8 @@ def bubble(r: Any, slowest: np.ndarray, others: np.ndarray, hop: np.ndarray) -> 
     """
     forward, backward, weight = others
     whole, depth, m = others.sum(axis=0), r.pp - 1, r.microbatches
-    # The V schedules repeat a pattern of six equal slots, which short weight passes cannot shrink.
-    slack = np.maximum(1.5 * (slowest[0] + slowest[1]) - slowest.sum(axis=0), 0)
+    # V-min has no room to shift its passes, so the longest kind sets the length of every slot.
+    slack = np.maximum(3 * slowest[:2].max(axis=0) - slowest.sum(axis=0), 0) * (depth > 1)
     ramps = {
         "interleaved": depth * whole / r.vpp,
         "zb1p": depth * np.maximum(forward + backward - weight, forward),
@@ -107,8 +108,10 @@ def _data_traffic(r: Runs, k: Constants, passes: np.ndarray) -> np.ndarray:
     each_microbatch = exposed(gather, forward, k.fsdp_overlap)
     each_microbatch += exposed(2 * gather, backward, k.fsdp_overlap)
     # Gradients are FP32. Unsharded they are all-reduced; else scattered, and the weights gathered.
-    # Only the first forward pass and the last backward pass can hide that.
+    # Only the first forward pass and the last backward pass can hide that, and not when
+    # the weight gradients are put off.
     reach = np.where(r.vpp > 1, np.minimum(r.pp, r.microbatches), 1)
+    reach = np.where(r.among("schedule", SPLIT_SCHEDULES), 0, reach)
     once = exposed(np.where(r.zero == 0, 4, 2) * gather, reach * backward, k.gradient_overlap)
     once += exposed(np.where(r.zero == 0, 0, gather), reach * forward, k.gradient_overlap)
     return np.where(r.reshards, r.microbatches * each_microbatch, once)

@@ -1,0 +1,221 @@
+"""Megatron-LM's arguments, as YAML files, Primus experiments, command lines and logs give them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from leverbook.errors import InputError
+from leverbook.planning.layouts import Layout
+from leverbook.planning.patterns import expert_pattern, layers_by_chunk
+from leverbook.planning.shapes import Shape
+from leverbook.schema import convert, read_yaml
+
+PRIMUS_SCHEDULES = {
+    "zb1p": "zero-bubble",
+    "zbv": "zbv-formatted",
+    "v-half": "v-half",
+    "v-min": "v-min",
+}
+DEGREES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "mbs": "micro_batch_size",
+}
+# Megatron prints its arguments within this many lines of its start.
+LOG_HEAD_LINES = 5000
+# Many files name a tokenizer in place of a vocabulary. The first pattern that matches wins.
+_VOCABULARIES = {
+    r"llama-?3": 128256,
+    r"llama-?2|mixtral": 32000,
+    r"qwen-?[23]": 151936,
+    r"deepseek-?v3": 129280,
+    r"deepseek-?v2": 102400,
+    r"gpt-oss": 201088,
+    r"gpt2": 50257,
+}
+_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-?([^}]*))?\}")
+_PRINTED = re.compile(r"(?:^|\s)(\w+) \.{3,} (.*?)(?: \(\w+\))?\s*(?:\x1b\[0m)?$")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    values: dict[str, Any]
+    source: str
+
+    def get(self, name: str, kind: Any, default: Any = None) -> Any:
+        """Variables are filled in only here, so that those of other settings need not be set."""
+        value = _filled(self.values.get(name), self.source)
+        is_unset = value is None or str(value).lower() in ("", "null", "none")
+        return default if is_unset else convert(value, kind, self.source, name)
+
+    def require(self, name: str) -> int:
+        if (value := self.get(name, int)) is None:
+            raise InputError(f"{self.source}: has no '{name}'; add it, or give another model file.")
+        return value
+
+
+def read_yaml_arguments(path: Path) -> Arguments:
+    return Arguments(_read_file(path, ()), str(path))
+
+
+def flag_values(words: Iterable[str]) -> dict[str, Any]:
+    """Read `--some-name value`, `--switch` and Primus' `some_name=value`."""
+    values: dict[str, Any] = {}
+    name = None
+    for word in words:
+        if word.startswith("--") or "=" in word:
+            name, equals, value = word.lstrip("-").partition("=")
+            name = name.replace("-", "_")
+            values[name] = value if equals else True
+        elif name and values[name] is True:
+            values[name] = word
+    return values
+
+
+def printed_values(lines: Iterable[str]) -> dict[str, Any]:
+    """Read the table of arguments at the start of a log."""
+    matches = (_PRINTED.search(line[:2000]) for line in islice(lines, LOG_HEAD_LINES))
+    return {match[1]: match[2] for match in matches if match}
+
+
+def read_shape(given: Arguments, warnings: list[str]) -> Shape:
+    layers, hidden = given.require("num_layers"), given.require("hidden_size")
+    is_gated = given.get("swiglu", bool, False) or given.get("quick_geglu", bool, False)
+    is_grouped = given.get("group_query_attention", bool, True)
+    size = {
+        "layers": layers,
+        "hidden": hidden,
+        "heads": given.require("num_attention_heads"),
+        "ffn": given.get(
+            "ffn_hidden_size", int, hidden * 8 // 3 // 64 * 64 if is_gated else 4 * hidden
+        ),
+        "vocab": given.get("vocab_size", int)
+        or given.get("padded_vocab_size", int)
+        or _vocab(given),
+        "kv_heads": given.get("num_query_groups", int, 0) if is_grouped else 0,
+        "head_dim": given.get("kv_channels", int, 0),
+    }
+    if given.get("multi_latent_attention", bool):
+        size["kv_heads"] = 0
+        size["q_rank"] = given.get("q_lora_rank", int, 0)
+        size["kv_rank"] = given.require("kv_lora_rank")
+        size["head_dim"] = given.get("qk_head_dim", int, 128)
+        size["rope_dim"] = given.get("qk_pos_emb_head_dim", int, 64)
+        size["v_dim"] = given.get("v_head_dim", int, 128)
+    if experts := given.get("num_experts", int) or given.get("num_moe_experts", int):
+        pattern = expert_pattern(str(given.get("moe_layer_freq", Any, 1)), layers, given.source)
+        if pattern != sorted(pattern):
+            warnings.append(f"{given.source}: its dense layers are planned as if they came first.")
+        size |= {"experts": experts, "dense_layers": pattern.count(False)}
+        size["topk"] = given.get("moe_router_topk", int, 2)
+        size["moe_ffn"] = given.get("moe_ffn_hidden_size", int, 0)
+        size["shared_ffn"] = given.get("moe_shared_expert_intermediate_size", int, 0)
+    if given.get("mtp_num_layers", int):
+        warnings.append(f"{given.source}: multi-token prediction is left out of the plan.")
+    tied = not given.get("untie_embeddings_and_output_weights", bool, False)
+    return Shape(**size, mlp="gated" if is_gated else "plain", tied=tied).completed(given.source)
+
+
+def read_precision(given: Arguments) -> str:
+    recipe = given.get("fp8", Any) or given.get("fp8_format", Any)
+    return "fp8" if recipe and str(recipe).lower() != "false" else "bf16"
+
+
+def read_layout(given: Arguments) -> Layout:
+    degrees = {axis: given.get(name, int, 1) for axis, name in DEGREES.items()}
+    pp, vpp = max(degrees["pp"], 1), given.get("num_virtual_stages_per_pipeline_rank", int, 1)
+    vpp = given.get("virtual_pipeline_model_parallel_size", int, vpp)
+    if size := given.get("num_layers_per_virtual_pipeline_stage", int):
+        vpp = given.require("num_layers") // pp // size
+    ends = [given.get(f"decoder_{end}_pipeline_num_layers", int, 0) for end in ("first", "last")]
+    ends = [layers // max(vpp, 1) for layers in ends]
+    if text := given.get("pipeline_model_parallel_layout", str):
+        sizes = layers_by_chunk(text, given.source)
+        vpp, ends = len(sizes) // pp, [sizes[0], sizes[-1]]
+    algorithm = given.get("patch_primus_pipeline", bool) and given.get("pp_algorithm", str)
+    named = [ours for ours, theirs in PRIMUS_SCHEDULES.items() if theirs == algorithm]
+    is_fsdp = given.get("use_torch_fsdp2", bool) or given.get("use_megatron_fsdp", bool)
+    choices = {
+        "zero": 3 if is_fsdp else int(given.get("use_distributed_optimizer", bool, False)),
+        "sp": degrees["tp"] > 1 and given.get("sequence_parallel", bool, False),
+        "recompute": _recompute(given),
+        "fused_loss": given.get("cross_entropy_loss_fusion", bool, False),
+    }
+    if pp > 1:
+        choices["schedule"] = named[0] if named else "interleaved" if vpp > 1 else "1f1b"
+        choices |= {"vpp": vpp, "first_layers": ends[0], "last_layers": ends[1]}
+    return Layout(**degrees, **choices)
+
+
+def _recompute(given: Arguments) -> str:
+    granularity = given.get("recompute_granularity", str, "none")
+    if granularity == "full" and given.get("recompute_method", str) == "block":
+        layers = given.get("recompute_num_layers", int, 0)
+        return f"full:{layers}" if layers else "none"
+    if granularity == "selective" and "layernorm" in str(given.get("recompute_modules", Any)):
+        return "norm+act"
+    return "selective" if given.get("recompute_activations", bool) else granularity
+
+
+def _vocab(given: Arguments) -> int:
+    names = " ".join(given.get(key, str, "") for key in ("tokenizer_model", "tokenizer_type"))
+    for pattern, size in _VOCABULARIES.items():
+        if re.search(pattern, names, re.IGNORECASE):
+            return size
+    raise InputError(f"{given.source}: has no 'vocab_size', nor a known tokenizer; add the size.")
+
+
+def _read_file(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in parents:
+        raise InputError(f"{path}: extends itself, directly or through others; break the circle.")
+    parents = (*parents, path.resolve())
+    content, values = convert(read_yaml(path), dict, str(path)), {}
+    for base in convert(content.pop("extends", None), list[str], str(path), "extends"):
+        values |= _read_file(path.parent / _filled(base, str(path)), parents)
+    for module in convert(
+        content.pop("modules", None), dict[str, dict], str(path), "modules"
+    ).values():
+        for key, folder in (("config", "modules"), ("model", "models")):
+            name = _filled(convert(module.get(key), str | None, str(path), key), str(path))
+            if file := name and _primus_file(path, name, folder):
+                values |= _read_file(file, parents)
+            elif name and key == "model":
+                raise InputError(
+                    f"{path}: its model file {name} is not beside it, nor in a Primus checkout "
+                    "around it; copy that file, and those that it extends, beside it."
+                )
+        values |= dict(_flattened(convert(module.get("overrides"), dict, str(path), "overrides")))
+    return values | dict(_flattened(content))
+
+
+def _primus_file(experiment: Path, name: str, folder: str) -> Path | None:
+    around = experiment.absolute().parents
+    places = [around[0], *(root / "primus" / "configs" / folder / "megatron" for root in around)]
+    files = (place / name for place in places if (place / name).is_file())
+    return next((file for file in files if not file.samefile(experiment)), None)
+
+
+def _flattened(content: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Megatron's own files group the arguments in sections, and some spell them as flags."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from _flattened(value)
+        else:
+            yield key.lstrip("-").replace("-", "_"), value
+
+
+def _filled(value: Any, source: str) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        if (text := os.environ.get(match[1], match[2])) is None:
+            raise InputError(f"{source}: needs the variable {match[1]}; set it, or give a default.")
+        return text
+
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value

@@ -1,0 +1,155 @@
+"""Rank every legal layout in closed form, then simulate the finalists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from leverbook.errors import InputError
+from leverbook.planning.calibration import Calibration
+from leverbook.planning.job import Job
+from leverbook.planning.layouts import AXES, SCHEDULES, V_SCHEDULES, Layout, describe
+from leverbook.planning.memory import peak_memory, stage_memory
+from leverbook.planning.pipelines import simulated_parts, simulated_timeline
+from leverbook.planning.projection import estimate
+from leverbook.planning.runs import Runs
+from leverbook.planning.space import batches, legal_layouts, read_pins
+from leverbook.planning.step_time import step_time
+from leverbook.planning.tables import COLUMNS
+from leverbook.planning.trials import History
+
+# Layouts that agree on these are variations of one idea, and only the best is a finalist.
+FAMILY = ["tp", "pp", "cp", "ep", "schedule"]
+MAX_DRAWN_PASSES = 3000
+
+
+class Search:
+    """The trials of one job. They are kept in `history`, from which a later search resumes."""
+
+    def __init__(
+        self,
+        job: Job,
+        calibration: Calibration,
+        history: Path,
+        pins: Iterable[str] = (),
+        memory_margin: float = 0.0,
+    ) -> None:
+        if not 0 <= memory_margin < 1:
+            raise InputError(f"memory_margin is {memory_margin:g}; give a share, such as 0.05.")
+        self.job, self.calibration, self.pins = job, calibration, read_pins(pins)
+        self.limit_gb = (job.cluster.memory_gb or 0) * (1 - memory_margin)
+        self.history = History(history, [job.columns, job.cluster, calibration.constants])
+        self._parts = {
+            Layout(**trial["layout"]): trial["parts"]
+            for trial in self.history.of_kind("simulation")
+        }
+        self.resumed = len(self._parts)
+
+    def first_pass(self) -> pd.DataFrame:
+        """Return every legal layout with its step time and memory in closed form, fastest first."""
+        layouts, k, found = legal_layouts(self.job, self.pins), self.calibration.constants, []
+        for part in batches(layouts):
+            r = Runs(self.job.rows(part))
+            found.append(
+                part.assign(dp=r.dp, step_time_s=step_time(r, k), memory_gb=peak_memory(r, k))
+            )
+        table = pd.concat(found).astype({"dp": int})
+        table["memory_high_gb"] = self.calibration.memory_bound(table.memory_gb)
+        table["fits"] = table.memory_high_gb <= self.limit_gb
+        tokens = self.job.global_batch * self.job.seq_len / self.job.gpus
+        table["tokens_per_s_per_gpu"] = tokens / table.step_time_s
+        return table.sort_values(["step_time_s", "memory_gb"], ignore_index=True)
+
+    def finalists(self, first_pass: pd.DataFrame, count: int) -> list[Layout]:
+        """Pick the best of the `count` best families that fit, and the best of each schedule.
+
+        If nothing fits, pick the layout that comes nearest.
+        """
+        if count < 1:
+            raise InputError(f"finalists is {count}; give 1 or more.")
+        fitting = first_pass[first_pass.fits]
+        if fitting.empty:
+            fitting = first_pass.nsmallest(1, "memory_gb")
+        best = [fitting.drop_duplicates(FAMILY).head(count), fitting.drop_duplicates("schedule")]
+        return [layout_of(row) for _, row in pd.concat(best).drop_duplicates().iterrows()]
+
+    def problem(self, layout: Layout) -> str:
+        """Return the rule that a layout breaks, or ""."""
+        return self.job.row(layout).problem.iloc[0]
+
+    def simulate(self, layouts: Iterable[Layout]) -> pd.DataFrame:
+        """Return legal layouts as `project` would, with simulated step times, fastest first."""
+        layouts = list(dict.fromkeys(layouts))
+        rows = self._rows(layouts)
+        seconds = [sum(self.parts(layout).values()) for layout in layouts]
+        figures = estimate(rows, self.calibration, pd.Series(seconds).to_numpy())
+        figures["fits"] = figures.memory_high_gb <= self.limit_gb
+        numbers = [n for n in COLUMNS if rows[n].dtype.kind in "bf" and n != "gpu_mem_gb"]
+        table = rows[COLUMNS].astype(dict.fromkeys(numbers, int)).join(figures)
+        table.insert(0, "layout", [describe(row) for _, row in table.iterrows()])
+        return table.sort_values(["step_time_s", "memory_gb"], ignore_index=True)
+
+    def parts(self, layout: Layout) -> dict[str, float]:
+        """Return the seconds of a step by their cause."""
+        if layout not in self._parts:
+            parts = simulated_parts(self._rows([layout]), self.calibration.constants)
+            self.history.add(
+                "simulation", layout=layout, step_time_s=sum(parts.values()), parts=parts
+            )
+            self._parts[layout] = parts
+        return self._parts[layout]
+
+    def breakdown(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return the `seconds` of each `part` of each `layout` in a table from `simulate`."""
+        rows = [
+            (row.layout, part, seconds)
+            for _, row in table.iterrows()
+            for part, seconds in self.parts(layout_of(row)).items()
+        ]
+        return pd.DataFrame(rows, columns=["layout", "part", "seconds"])
+
+    def memory_by_stage(self, row: pd.Series) -> pd.DataFrame:
+        """Return the GiB of each component on each stage, with their sum and its upper bound."""
+        table = pd.DataFrame(
+            stage_memory(Runs(self._rows([layout_of(row)])), self.calibration.constants)
+        )
+        total = table.sum(axis=1)
+        table = table.assign(total=total, bound=self.calibration.memory_bound(total))
+        return table.rename_axis("stage").reset_index()
+
+    def schedules(self, row: pd.Series) -> pd.DataFrame:
+        """Simulate a layout under each schedule that is legal for it."""
+        own, variants = layout_of(row), []
+        for schedule in set(SCHEDULES) - {own.schedule}:
+            vpp = (
+                2
+                if schedule in V_SCHEDULES
+                else max(own.vpp, 2)
+                if schedule == "interleaved"
+                else 1
+            )
+            # The sizes of the ends were chosen for chunks of one size.
+            ends: dict[str, Any] = {} if vpp == own.vpp else {"first_layers": 0, "last_layers": 0}
+            variants.append(replace(own, schedule=schedule, vpp=vpp, **ends))  # type: ignore[arg-type]
+        table = self.simulate([own, *(layout for layout in variants if not self.problem(layout))])
+        bubbles = [self.parts(layout_of(row))["bubble"] for _, row in table.iterrows()]
+        return table.assign(bubble=bubbles / table.step_time_s)
+
+    def timeline(self, row: pd.Series) -> pd.DataFrame:
+        """Return a step's passes, with its micro-batches cut down to what a chart can show."""
+        drawable = max(MAX_DRAWN_PASSES // (3 * row.pp * row.vpp * row.pp), 1) * row.pp
+        microbatches = min(row.microbatches, max(3 * row.pp, 8), drawable)
+        rows = self._rows([layout_of(row)])
+        return simulated_timeline(rows, self.calibration.constants, microbatches).table()
+
+    def _rows(self, layouts: list[Layout]) -> pd.DataFrame:
+        return self.job.rows(pd.DataFrame(map(asdict, layouts), columns=AXES))
+
+
+def layout_of(row: pd.Series) -> Layout:
+    kinds = {field.name: type(field.default) for field in fields(Layout)}
+    return Layout(**{axis: kind(row[axis]) for axis, kind in kinds.items()})
