@@ -136,3 +136,17 @@ def test_an_exclude_list_reads_back_in_every_form(tmp_path):
 def test_a_bad_exclude_list_is_refused(given):
     with pytest.raises(InputError):
         read_exclude(given)
+
+
+def test_the_workloads_own_software_outranks_the_hosts(tmp_path):
+    for moment in ("start", "end"):
+        save(tmp_path, "n1", moment, TUNED_KERNEL, packages={"torch": "1.0"})
+    software = {
+        "format": 1,
+        "packages": {"torch": "2.10"},
+        "toolkits": {"opt/rocm/.info/version": "7.2\n"},
+    }
+    (tmp_path / "platform/n1.software.json").write_text(json.dumps(software))
+    platform = read_platform(tmp_path)
+    assert [platform.nodes[0].facts[name] for name in ("torch", "rocm")] == ["2.10", "7.2"]
+    assert platform.alerts() == []

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from leverbook.hardware.health import judge_health, nodes_to_exclude, pooled
 from leverbook.hardware.health.isolate import isolate
-from leverbook.hardware.health.judge import Reading
 from leverbook.hardware.health.limits import Limits
 from leverbook.hardware.health.prolog import write_prolog
+from leverbook.hardware.health.readings import Reading
 from leverbook.onnode import probe_cpu, probe_torch
 from leverbook.onnode.probe_children import run_children
-from support.nodes import CPU, sysfs, write_root
+from support.nodes import CPU, pci_device, sysfs, write_root
 
 
 def judged(readings, **limits):
@@ -188,3 +188,15 @@ def test_the_prolog_runs_alone_with_no_environment(tmp_path):
     code, output = prolog("--readable=/no/such", "--min-memory-gb-per-s=1e6")
     assert code == 1 and "FAIL mount /no/such" in output and "FAIL memory" in output
     assert prolog("--min-gpus=many")[0] == 2
+
+
+def test_cards_without_a_driver_count_as_missing(tmp_path, monkeypatch):
+    if os.path.exists("/dev/kfd") or os.path.exists("/dev/nvidiactl"):
+        pytest.skip("this machine has a GPU driver")
+    monkeypatch.setenv("LEVERBOOK_SYSROOT", str(tmp_path))
+    bare = Reading("cpu", **probe_torch.probe_gpus()[0])
+    write_root(tmp_path, pci_device("0000:05:00.0", uevent="PCI_CLASS=120000\nPCI_ID=1002:74A1"))
+    dead = Reading("dead", **probe_torch.probe_gpus()[0])
+    readings = [bare, dead, Reading("good", "gpus", samples=[8], hardware="1002:74A1")]
+    assert list(judged(readings).verdict) == ["skipped", "fail", "pass"]
+    assert list(judged(readings, min_gpus=8).verdict) == ["fail", "fail", "pass"]

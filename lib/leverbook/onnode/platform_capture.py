@@ -39,8 +39,8 @@ sys/module/amdgpu/version sys/module/nvidia/version
 sys/class/dmi/id/sys_vendor sys/class/dmi/id/product_name sys/class/dmi/id/bios_version
 sys/class/kfd/kfd/topology/nodes/*/properties
 sys/bus/pci/devices/*/class
-opt/rocm/.info/version opt/rocm/.info/version-utils usr/local/cuda/version.json
 """
+SOFTWARE_FILES = "opt/rocm/.info/version opt/rocm/.info/version-utils usr/local/cuda/version.json"
 DEVICE_FILES = """
 vendor device uevent numa_node vbios_version fw_version/*_fw_version
 current_compute_partition current_memory_partition power_dpm_force_performance_level
@@ -63,7 +63,8 @@ SECRET_FLAG = re.compile(r"(?i)(?<!\S)([^\s=]*(?:passw|secret|token|key|netroot)
 
 def host_name() -> str:
     """Return the name that SLURM knows this node by, which an exclude list needs."""
-    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    named = os.environ.get("LEVERBOOK_HOST") or os.environ.get("SLURMD_NODENAME")
+    return named or os.uname().nodename
 
 
 def system_root() -> str:
@@ -181,6 +182,28 @@ def _packages() -> dict[str, str]:
     return found
 
 
+def gpu_boards() -> str:
+    """Return the PCI ids of the kinds of GPU in this node, which tell like nodes from unlike."""
+    reader = _Reader(system_root())
+    reader.read("sys/bus/pci/devices/*/uevent")
+    pattern = r"PCI_CLASS=(?:3|12)\w{4}\nPCI_ID=((?:1002|10DE):\w+)"
+    return " ".join(sorted(set(re.findall(pattern, "\n".join(reader.files.values())))))
+
+
+def software() -> dict[str, Any]:
+    """Return the part of a capture that depends on the process: its container and its Python."""
+    reader = _Reader(system_root())
+    reader.read(SOFTWARE_FILES)
+    return {
+        "format": FORMAT,
+        "host": host_name(),
+        "toolkits": reader.files,
+        "variables": {name: os.environ[name] for name in VARIABLES.split() if name in os.environ},
+        "python": sys.executable,
+        "packages": _packages(),
+    }
+
+
 def capture() -> dict[str, Any]:
     """Return what this node says about itself. A source that fails is noted under `errors`."""
     reader = _Reader(system_root())
@@ -192,27 +215,23 @@ def capture() -> dict[str, Any]:
     if "proc/cmdline" in files:
         files["proc/cmdline"] = SECRET_FLAG.sub(r"\1…", files["proc/cmdline"])
     return {
-        "format": FORMAT,
-        "host": host_name(),
+        **software(),
         "taken_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "files": files,
         "bridges": bridges,
         "hwcr": reader.read_hwcr(),
         "tools": _run_tools(_wanted_tools(reader), reader.errors),
         "errors": reader.errors,
-        "variables": {name: os.environ[name] for name in VARIABLES.split() if name in os.environ},
-        "python": sys.executable,
-        "packages": _packages(),
     }
 
 
 def save(folder: str, moment: str) -> None:
-    """Write `FOLDER/HOST.MOMENT.json` atomically."""
+    """Write `FOLDER/HOST.MOMENT.json`. A rank saves the moment `software`, which it alone knows."""
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, f"{host_name()}.{moment}.json")
     scratch = f"{path}.{os.getpid()}.part"
     with open(scratch, "w", encoding="utf-8") as file:
-        json.dump(capture(), file)
+        json.dump(software() if moment == "software" else capture(), file)
     os.replace(scratch, path)
 
 

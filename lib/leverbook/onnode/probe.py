@@ -14,7 +14,7 @@ import tempfile
 from functools import partial
 from typing import Any, Iterator, NamedTuple
 
-from .platform_capture import capture, host_name
+from .platform_capture import capture, host_name, software
 from .probe_children import reading, run_children
 from .probe_cpu import probe_clocks, probe_memory
 from .probe_torch import probe_gpus, probe_startup
@@ -93,12 +93,13 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 def _judge(found: dict[str, Any], arguments: argparse.Namespace) -> tuple[str, str]:
     if found["error"]:
         return "FAIL", found["error"]
-    if found["skipped"]:
+    measure = MEASURES[found["check"]]
+    limit = getattr(arguments, measure.limit, None)
+    if found["skipped"] and (limit is None or not found["samples"]):
         return "skipped", found["skipped"]
     if not found["samples"]:
         return "ok", "usable"
-    measure = MEASURES[found["check"]]
-    best, limit = measure.best(found["samples"]), getattr(arguments, measure.limit)
+    best = measure.best(found["samples"])
     if limit is not None and measure.is_worse(best, limit):
         return "FAIL", f"{best:.4g} {measure.unit}, against a limit of {limit:g}"
     return "ok", f"{best:.4g} {measure.unit}"
@@ -107,7 +108,8 @@ def _judge(found: dict[str, Any], arguments: argparse.Namespace) -> tuple[str, s
 def main(argv: list[str]) -> int:
     arguments = _arguments(argv)
     steps: dict[str, Any] = {
-        "capture": capture,
+        "start": capture,
+        "software": software,
         "clocks": probe_clocks,
         "mounts": lambda: probe_mounts(arguments.writable, arguments.readable),
         "memory": lambda: list(probe_memory()),

@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Callable, Iterator, NamedTuple
 
+from .platform_capture import gpu_boards
 from .probe_children import reading, run_children
 
 SAMPLES = 5
@@ -29,8 +30,11 @@ class Sizes(NamedTuple):
 
 
 def probe_gpus() -> list[dict[str, Any]]:
+    boards = gpu_boards()
     if not any(map(os.path.exists, ("/dev/kfd", "/dev/nvidiactl"))):
-        return [reading("gpus", skipped="there is no GPU driver")]
+        # Cards without a driver count as none, which their peers then show up.
+        skipped = None if boards else "there is no GPU"
+        return [reading("gpus", samples=[0], hardware=boards, skipped=skipped)]
     if find_spec("torch") is None:
         return [reading("gpus", skipped="PyTorch is not installed")]
     (counted,) = run_children([_count_gpus], IMPORT_TIMEOUT_S)
@@ -39,8 +43,9 @@ def probe_gpus() -> list[dict[str, Any]]:
     count = counted.values[0]
     if count is None:
         return [reading("gpus", skipped="this PyTorch is built without GPU support")]
-    devices = [f"cuda:{index}" for index in range(count)]
-    return [reading("gpus", samples=[count]), *probe_devices(devices, Sizes())]
+    measured = probe_devices([f"cuda:{index}" for index in range(count)], Sizes())
+    unmeasured = [reading("gemm", skipped="PyTorch sees no GPU; does the job ask for any?")]
+    return [reading("gpus", samples=[count], hardware=boards), *(measured or unmeasured)]
 
 
 def _count_gpus() -> Iterator[int | None]:

@@ -113,18 +113,6 @@ class Bmc:
         reading.warnings += self._on_each(hosts, read_one)
         return reading
 
-    def close_leftover(self) -> str | None:
-        """Revoke the account after a notebook died. Say what to do by hand if that fails."""
-        try:
-            with _one_audit_at_a_time(), _signals(signal.SIG_IGN):
-                slot = ipmi.find_slot(self._channel)
-                return slot.revoke() if slot.is_ours and slot.is_enabled() is not False else None
-        except ipmi.IpmiError as error:
-            return (
-                f"The BMC account '{ipmi.ACCOUNT}' could not be confirmed disabled: {error}. Find "
-                f"its slot with `ipmitool user list {self._channel}`, then `ipmitool user disable`."
-            )
-
     def _on_each(self, hosts: Sequence[str], work: Callable[[str, Redfish], None]) -> list[str]:
         def attempt(host: str) -> str | None:
             try:
@@ -161,6 +149,19 @@ class Bmc:
                 if not reading.left_enabled:
                     raise
                 reading.warnings.append(f"The BIOS was not read: {str(error) or 'interrupted.'}")
+
+
+def close_leftover_account() -> str | None:
+    """Revoke the account after a notebook died. Say what to do by hand if that fails."""
+    try:
+        with _one_audit_at_a_time(), _signals(signal.SIG_IGN):
+            slot = ipmi.find_slot(ipmi.find_lan()[0])
+            return slot.revoke() if slot.is_ours and slot.is_enabled() is not False else None
+    except (ipmi.IpmiError, InputError):
+        return (
+            f"The BMC does not answer, so its account '{ipmi.ACCOUNT}' may still be enabled. As "
+            "root, find its slot with `ipmitool user list 1` and run `ipmitool user disable SLOT`."
+        )
 
 
 def _first_login(redfish: Redfish, password: str) -> Bios:

@@ -4,41 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from statistics import median, median_high, median_low
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from leverbook.hardware.health.limits import Limits
+from leverbook.hardware.health.readings import Reading
 from leverbook.onnode.probe import MEASURES
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 COLUMNS = ["host", "check", "label", "part", "typical", "best", "unit", "peers", "limit"]
 COLUMNS += ["verdict", "blames_node", "reason"]
 # With enough peers, their own scatter widens the tolerance: three robust standard deviations.
 MIN_PEERS_FOR_SCATTER = 4
 DEVIATIONS = 3 * 1.4826
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One check of one part of a node, as `onnode/probe.py` reports it."""
-
-    host: str
-    check: str
-    part: str = ""
-    samples: list[float] = field(default_factory=list)
-    hardware: str = ""
-    error: str | None = None
-    skipped: str | None = None
-    # False for an error that could not be pinned on this node.
-    blames_node: bool = True
-
-
-def pooled(first: Sequence[Reading], second: Sequence[Reading]) -> list[Reading]:
-    """Add the samples of a second round to those of the first."""
-    more = {(r.host, r.check, r.part): r.samples for r in second}
-    return [replace(r, samples=r.samples + more.get((r.host, r.check, r.part), [])) for r in first]
 
 
 def judge_health(readings: Sequence[Reading], limits: Limits, tolerance: float) -> pd.DataFrame:
@@ -48,6 +28,8 @@ def judge_health(readings: Sequence[Reading], limits: Limits, tolerance: float) 
     `tolerance`. So the noisier the machines, the more it takes to blame one. `measured` means
     that there was neither a limit nor a peer.
     """
+    import pandas as pd
+
     alike = defaultdict(list)
     for reading in readings:
         alike[reading.check, reading.hardware].append(reading)
@@ -64,7 +46,7 @@ def judge_health(readings: Sequence[Reading], limits: Limits, tolerance: float) 
 def _verdict(
     reading: Reading, group: list[Reading], limit: float | None, tolerance: float
 ) -> dict[str, Any]:
-    if reading.skipped:
+    if reading.skipped and (limit is None or not reading.samples):
         return {"verdict": "skipped", "reason": reading.skipped}
     if reading.error:
         same = [other for other in group if other.part == reading.part]

@@ -20,6 +20,7 @@ class Capture:
     hwcr: int | None = None
     tools: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    toolkits: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     python: str = ""
     packages: dict[str, str] = field(default_factory=dict)

@@ -197,15 +197,15 @@ def _torch_says(capture: Capture, name: str) -> str | None:
 def rocm(capture: Capture) -> str:
     return _installed(
         _variable(capture, "ROCM_VERSION", "HIP_VERSION")
-        or capture.get("opt/rocm/.info/version")
-        or capture.get("opt/rocm/.info/version-utils")
+        or capture.toolkits.get("opt/rocm/.info/version", "").strip()
+        or capture.toolkits.get("opt/rocm/.info/version-utils", "").strip()
         or amd_smi.parse_version(capture.tools.get("amd-smi version", ""))["rocm"]
         or _torch_says(capture, "hip")
     )
 
 
 def cuda(capture: Capture) -> str:
-    toolkit = capture.get("usr/local/cuda/version.json")
+    toolkit = capture.toolkits.get("usr/local/cuda/version.json")
     return _installed(
         _variable(capture, "CUDA_VERSION")
         or _torch_says(capture, "cuda")

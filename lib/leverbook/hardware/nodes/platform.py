@@ -42,7 +42,7 @@ class Platform:
 
     def alerts(self) -> list[str]:
         """Say where nodes disagree, and what changed between the start and the end."""
-        return [*self.problems, *self._disagreements(), *self._changes()]
+        return [*dict.fromkeys(self.problems), *self._disagreements(), *self._changes()]
 
     def differences(
         self, other: Platform, names: tuple[str, str] = ("before", "after")
@@ -140,7 +140,12 @@ def read_platform(folder: PathLike) -> Platform:
     for moment, nodes in found.items():
         for path in sorted(Path(folder, "platform").glob(f"[!.]*.{moment}.json")):
             try:
-                node = _parse(read_stored(path), str(path))
+                raw = read_stored(path)
+                # The workload may have another Python, or a container, than the capture had.
+                software = path.with_name(
+                    path.name.removesuffix(f"{moment}.json") + "software.json"
+                )
+                node = _parse(raw | (read_stored(software) if software.exists() else {}), str(path))
                 nodes[node.host] = node
             except InputError as error:
                 problems.append(str(error))

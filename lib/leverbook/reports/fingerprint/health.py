@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from leverbook.files import write_text
 from leverbook.hardware.nodes.platform import Platform, short_hosts
 
 if TYPE_CHECKING:
     import pandas as pd
 
+NOTE_FILE = "note-for-administrator.txt"
 MAX_NAMED_NODES = 40
 MAX_POINTS = 4000
 
@@ -60,16 +64,20 @@ def knob_sentences(findings: pd.DataFrame) -> list[tuple[str, str]]:
     """Return the nodes and a sentence for each knob that is wrong, with its remedy."""
     wrong = findings[findings.verdict == "fail"]
     return [
-        (f"{row.nodes}:", f"{row.label} is {row.effective}, not {row.wanted}. {row.remedy}")
-        for row in by_nodes(wrong, ["label", "effective", "wanted", "remedy"]).itertuples()
+        (f"{r.nodes}:", f"{r.label} is {r.effective}, and should be {r.wanted}. {r.remedy}")
+        for r in by_nodes(wrong, ["label", "effective", "wanted", "remedy"]).itertuples()
     ]
 
 
-def administrator_note(platform: Platform, points: list[tuple[str, str]]) -> str:
-    """Write a plain-text message about `points` that can be pasted into a ticket."""
-    taken = min((node.capture.taken_at for node in platform.nodes), default=None)
-    lines = [f"Leverbook checked {platform.hosts} at {taken}." if taken else "", ""]
-    lines += [f"- {nodes} {sentence}" for nodes, sentence in points]
-    lines += [f"- {alert}" for alert in platform.alerts()]
-    lines += ["", "Rates are the best of repeated samples; a slow node was measured twice."]
-    return "\n".join(lines).lstrip() + "\n"
+def write_note(folder: Path, platform: Platform, points: list[tuple[str, str]]) -> str | None:
+    """Write a message for a ticket about `points` and the nodes' differences, if there are any."""
+    items = [f"- {nodes} {sentence}" for nodes, sentence in points]
+    items += [f"- {alert}" for alert in platform.alerts()]
+    if not items:
+        (folder / NOTE_FILE).unlink(missing_ok=True)
+        return None
+    opening = f"Leverbook found the following on {time.strftime('%Y-%m-%d at %H:%M %Z')}."
+    closing = [f"Nodes that answered: {platform.hosts}."] if platform else []
+    text = "\n".join([opening, "", *items, "", *closing]).rstrip() + "\n"
+    write_text(folder / NOTE_FILE, text)
+    return text

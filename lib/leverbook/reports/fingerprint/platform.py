@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING
 from leverbook.hardware.nodes.node import FACTS
 from leverbook.hardware.nodes.platform import Platform, groups, short_hosts
 from leverbook.reports.display import alert, say, show_table
+from leverbook.reports.fingerprint.health import by_nodes
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_LINK_COLUMNS = {"numa_node": "NUMA", "link_lanes": "Lanes", "link_gt_per_s": "GT/s"}
+_GPU_COLUMNS = {"address": "Address", "model": "Model", "arch": "Architecture"}
+_GPU_COLUMNS |= {"compute_partition": "Mode", "memory_partition": "Memory mode"}
+_GPU_COLUMNS |= {"partitions": "Partitions", "compute_units": "CUs each", **_LINK_COLUMNS}
+_NIC_COLUMNS = {"address": "Address", "name": "Name", "driver": "Driver", "firmware": "Firmware"}
+_NIC_COLUMNS |= {"is_up": "Up", "gbit_per_s": "Gbit/s", **_LINK_COLUMNS}
 
 
 def show_platform(platform: Platform, whose: str, *, folded: bool = True) -> list[str]:
@@ -28,6 +36,20 @@ def show_platform(platform: Platform, whose: str, *, folded: bool = True) -> lis
     show_table(known, limit=len(FACTS), title="Everything recorded" if folded else None)
     show_table(unknown, limit=len(FACTS), title=f"Unknown, and why ({len(unknown)})")
     return alerts
+
+
+def show_devices(platform: Platform) -> None:
+    """Show each GPU and NIC, merging the nodes that have the same one in the same slot."""
+    import pandas as pd
+
+    for kind, title, columns in (("gpus", "GPUs", _GPU_COLUMNS), ("nics", "NICs", _NIC_COLUMNS)):
+        rows = [{"host": n.host, **vars(d)} for n in platform.nodes for d in getattr(n, kind)]
+        if rows:
+            table = by_nodes(pd.DataFrame(rows), list(columns))
+            looks = {name: (label, "g") for name, label in columns.items()}
+            show_table(
+                table, {"nodes": "Nodes", **looks}, limit=100, title=f"{title} by PCI device"
+            )
 
 
 def outline(platform: Platform) -> str:
