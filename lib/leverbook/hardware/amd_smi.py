@@ -71,6 +71,11 @@ def error_status(text: str) -> str | None:
     return match[1] if match else None
 
 
+def last_words(text: str) -> str:
+    """Return the end of some output as one line, for a message."""
+    return " ".join(_COLOUR.sub("", text).split())[-200:] or "no output"
+
+
 def lookup(row: Any, *paths: str) -> Any:
     """Return the value at the first dotted path that has one. `N/A` at any level is None."""
     for path in paths:
@@ -99,7 +104,7 @@ def parse_rows(text: str) -> list[Row]:
         return _json_rows(text)
     if rows := _indented_rows(text) or _table_rows(text):
         return rows
-    raise AmdSmiError(" ".join(text.split())[-300:] or "it printed nothing")
+    raise AmdSmiError(last_words(text))
 
 
 def parse_devices(*texts: str) -> list[Device]:
@@ -159,8 +164,8 @@ def parse_processes(text: str, indices: list[int]) -> dict[int, str]:
 
     Anything that is not plainly idle or a process is an error: it must not pass for idle.
     """
-    if not _JSON_START.search(text):
-        raise AmdSmiError(" ".join(text.split())[-300:] or "it printed nothing")
+    if error_status(text) or not _JSON_START.search(text):
+        raise AmdSmiError(last_words(text))
     rows = _json_rows(text)
     if any(_index(row) is None for row in rows):
         raise AmdSmiError("a row has no GPU index")
