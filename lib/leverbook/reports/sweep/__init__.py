@@ -1,0 +1,6 @@
+"""The charts and the words of a partition sweep's report."""
+
+from leverbook.reports.sweep.charts import partition_chart, throughput_chart, tradeoff_chart
+from leverbook.reports.sweep.words import answer, cautions
+
+__all__ = ["answer", "cautions", "partition_chart", "throughput_chart", "tradeoff_chart"]
