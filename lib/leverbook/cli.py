@@ -17,6 +17,7 @@ from leverbook.errors import Exit, InputError
 COMMANDS = (
     "analyze",
     "compare",
+    "export",
     "launch",
     "scaling",
     "optimize",

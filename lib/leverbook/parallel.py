@@ -55,7 +55,16 @@ class Executor:
         finished = (
             self._locally(task, paths) if self.where == "local" else self._on_dask(task, paths)
         )
-        bar = tqdm(finished, doing, len(paths), leave=False, unit="file", delay=1, mininterval=1)
+        bar = tqdm(
+            finished,
+            doing,
+            len(paths),
+            leave=False,
+            unit="file",
+            delay=1,
+            mininterval=1,
+            disable=len(paths) < 2,
+        )
         results = dict(iter(bar))
         return [results[path] for path in paths]
 

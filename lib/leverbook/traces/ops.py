@@ -15,7 +15,7 @@ NO_LAUNCH = "(no recorded launch)"
 def op_summary(trace: Trace) -> pd.DataFrame:
     """Return `name`, `gpu_ms` and `calls` for each op, largest first, without communication.
 
-    GPU work outside any op goes under the name of its launch.
+    GPU work outside any op goes under the name of its launch; without a launch it is left out.
     """
     return by_op(work_table(trace, group_work(trace)))
 
@@ -114,6 +114,10 @@ def host_work_table(trace: Trace, activity: pd.DataFrame) -> tuple[pd.DataFrame,
 
 
 def by_op(work: pd.DataFrame) -> pd.DataFrame:
-    totals = work[work["kind"] != "communication"].groupby("op")[["gpu_ms", "calls"]].sum()
+    totals = (
+        work[(work["kind"] != "communication") & (work["op"] != NO_LAUNCH)]
+        .groupby("op")[["gpu_ms", "calls"]]
+        .sum()
+    )
     ordered = totals.sort_values("gpu_ms", ascending=False, kind="stable")
     return ordered.rename_axis("name").reset_index()

@@ -12,7 +12,7 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +69,15 @@ SAMPLE = SyntheticJob(
     clock_offset_ms={2: 1.8, 3: 1.8},
     jitter=0.03,
 )
+_TUNED_SAMPLE = replace(SAMPLE, steps=6, loader_ms=2, late_ms={}, copy_ms=7, gemm_efficiency=0.9)
 
 
-def sample_folder() -> Path:
-    """Return the folder of the embedded sample, writing it on first use."""
-    folder = cache_folder("sample") / hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
+def sample_folder(tuned: bool = False) -> Path:
+    """Return the folder of the embedded sample, or of its tuned twin, writing it on first use."""
+    version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
+    folder = cache_folder("samples") / version / ("synthetic-tuned" if tuned else "synthetic")
     if not all((folder / f"rank-{rank}.json.gz").exists() for rank in range(SAMPLE.ranks)):
-        write_traces(SAMPLE, folder)
+        write_traces(_TUNED_SAMPLE if tuned else SAMPLE, folder)
     return folder
 
 

@@ -118,8 +118,9 @@ def describe_peak(recording: Recording, modelled: pd.DataFrame, work: pd.DataFra
     first = recording.shown[0]
     if not (peak := first.peak):
         return (
-            f"{covered} No peak is known for {first.device.name or 'this unnamed GPU'}, so there are "
-            "rates but no roofline. Name the GPU with --gpu, or set peak_tflops and peak_tb_per_s."
+            f"{covered} No peak is known for {first.device.name or 'this unnamed GPU'}, so "
+            "there are rates but no roofline. Name the GPU with --gpu, "
+            "or set peak_tflops and peak_tb_per_s."
         )
     part = f", scaled to a partition of {peak.compute_units} units" if peak.card_share < 1 else ""
     return f"{covered} Peaks are for the {peak.name}{part}, from {peak.source}."

@@ -140,7 +140,7 @@ def strip_chart(recording: Recording, first_rank: int | None = None) -> Any:
             y2="top:Q",
             color=colour,
             # An outline in the same colour closes the hairlines between neighbours.
-            stroke=alt.Stroke("label:N", scale=colour["scale"], legend=None),
+            stroke=alt.Stroke("label:N", scale=colour["scale"], title=None),
             row=alt.Row(
                 "rank:N", title=None, spacing=6, header=alt.Header(labelAngle=0, labelAlign="left")
             ),

@@ -36,7 +36,8 @@ def bar_chart(table: pd.DataFrame, key: str) -> Any:
 
 def roofline_chart(recording: Recording, modelled: pd.DataFrame) -> Any:
     """Each op and shape against the device's limits, for the type that takes most time."""
-    rows = modelled[modelled["flops_per_call"] > 0].head(MAX_ROOFLINE_POINTS)
+    is_notable = modelled["gpu_ms"] >= modelled["gpu_ms"].sum() / 1000
+    rows = modelled[is_notable & (modelled["flops_per_call"] > 0)].head(MAX_ROOFLINE_POINTS)
     if rows.empty:
         return None
     rows = rows.assign(intensity=rows["flops_per_call"] / rows["bytes_per_call"])

@@ -1,0 +1,193 @@
+"""Controls for picking a run, a rank and a step, with a timeline and a drill-down."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+import pandas as pd
+
+from leverbook.errors import InputError
+from leverbook.files import PathLike
+from leverbook.reports.analysis.time_charts import COLOURS, LABELS, zoom
+from leverbook.reports.charts import MUTED, WIDTH, alt
+from leverbook.reports.display import alert, show_chart, show_table
+from leverbook.traces import Recording, load_trace, work_by
+from leverbook.traces.views import TraceViews
+
+LEVELS = ("category", "op", "shape", "kernel")
+_CHOICES_SHOWN = 200
+_TRACES_KEPT = 4
+_COLOURS = COLOURS | {"op": "#566270", "annotation": MUTED}
+_LABELS = LABELS | {"op": "Host op", "annotation": "Annotation"}
+
+
+class Explorer:
+    """Display it to get the controls. `timeline()` and `table()` give what they show."""
+
+    def __init__(self, runs: Sequence[PathLike], read: Callable[[Path], Recording]) -> None:
+        self._read = lru_cache(maxsize=None)(read)
+        self._open = lru_cache(_TRACES_KEPT)(lambda path: TraceViews(load_trace(path)))
+        self._is_adjusting = False
+        self._problem: str | None = None
+        paths = dict.fromkeys(Path(run) for run in runs)
+        self.run = widgets.Dropdown(
+            description="Run", options=[(path.name, path) for path in paths]
+        )
+        self.rank = widgets.Dropdown(description="Rank")
+        self.step = widgets.Dropdown(description="Step")
+        self.zoom = widgets.FloatRangeSlider(
+            description="Zoom (%)",
+            value=(0, 100),
+            step=0.01,
+            continuous_update=False,
+            layout={"width": "95%"},
+        )
+        self.drill = {level: widgets.Dropdown(description=level.title()) for level in LEVELS[:-1]}
+        self._chart, self._table = widgets.Output(), widgets.Output()
+        self._controls = [self.run, self.rank, self.step, *self.drill.values()]
+        for control in [*self._controls, self.zoom]:
+            control.observe(lambda change: self._changed(change["owner"]), "value")
+        self._adjust_after(self.run)
+
+    @property
+    def recording(self) -> Recording:
+        return self._read(self.run.value)
+
+    @property
+    def _views(self) -> TraceViews:
+        return self._open(self.recording.rank(self.rank.value).path)
+
+    def steps(self) -> pd.DataFrame:
+        """Return the chosen rank's steps."""
+        return self.recording.rank(self.rank.value).steps
+
+    def timeline(self) -> pd.DataFrame:
+        """Return the bars of the chosen step, as far as it is zoomed."""
+        start, end = self._views.window_ms(self._chosen(self.step))
+        return self._views.timeline(
+            *(start + (end - start) * part / 100 for part in self.zoom.value)
+        )
+
+    def table(self) -> pd.DataFrame:
+        """Return the time of the first level that has not been chosen yet."""
+        depth = next(
+            (i for i, box in enumerate(self.drill.values()) if self._chosen(box) is None), 3
+        )
+        return self._level(depth)
+
+    def chart(self) -> Any:
+        """Return the timeline as an Altair chart."""
+        bars = self.timeline().round(6)
+        kinds = [kind for kind in _COLOURS if kind in set(bars["kind"])]
+        scale = alt.Scale(domain=[_LABELS[k] for k in kinds], range=[_COLOURS[k] for k in kinds])
+        step = self._chosen(self.step)
+        title = f"Rank {self.rank.value}, " + ("all steps" if step is None else f"step {step}")
+        length = (bars["end_ms"] - bars["start_ms"]).round(6)
+        return (
+            alt.Chart(bars.assign(kind=bars["kind"].map(_LABELS), ms=length))
+            .mark_bar(clip=True)
+            .encode(
+                x=alt.X(
+                    "start_ms:Q",
+                    title="ms (drag to pan, shift and scroll to zoom)",
+                    scale=alt.Scale(zero=False, nice=False),
+                    axis=alt.Axis(tickCount=8),
+                ),
+                x2="end_ms:Q",
+                y=alt.Y("lane:N", title=None, sort=None),
+                color=alt.Color("kind:N", scale=scale, title=None, legend=alt.Legend(columns=6)),
+                tooltip=["name:N", "ms:Q", "events:Q"],
+            )
+            .add_params(zoom())
+            .properties(width=WIDTH, height=30 * max(bars["lane"].nunique(), 1), title=title)
+        )
+
+    def _level(self, depth: int) -> pd.DataFrame:
+        work = self._views.work(self._chosen(self.step))
+        for level in LEVELS[:depth]:
+            work = work[work[level] == self._chosen(self.drill[level])]
+        # Totals by op leave communication out; by kernel they do not.
+        is_comm = depth and (work["category"] == "Communication").all()
+        return work_by(work, *([LEVELS[depth], "kernel"][: 1 + bool(is_comm and depth < 3)]))
+
+    @staticmethod
+    def _chosen(control: widgets.Dropdown) -> Any:
+        return None if control.index in (None, 0) else control.value
+
+    def _changed(self, control: widgets.Widget) -> None:
+        if not self._is_adjusting:
+            self._adjust_after(control)
+            self._draw(chart=control not in self.drill.values())
+
+    @contextmanager
+    def _adjusting(self) -> Iterator[None]:
+        self._is_adjusting, self._problem = True, None
+        try:
+            yield
+        except InputError as error:
+            self._problem = str(error)
+        finally:
+            self._is_adjusting = False
+
+    def _adjust_after(self, control: widgets.Widget) -> None:
+        """Offer new choices in the controls that depend on `control`, keeping what still holds."""
+        if control is self.zoom:
+            return
+        with self._adjusting():
+            if control not in self.drill.values():
+                self.zoom.value = (0, 100)
+            for later in self._controls[self._controls.index(control) + 1 :]:
+                options, kept = self._options(later), later.value
+                later.options = options
+                later.value = kept if kept in [value for _, value in options] else options[0][1]
+
+    def _options(self, control: widgets.Dropdown) -> list[tuple[str, Any]]:
+        if control is self.rank:
+            return [
+                (f"{s.rank} ({s.host})" if s.host else str(s.rank), s.rank)
+                for s in self.recording.summaries
+            ]
+        everything: list[tuple[str, Any]] = [("All", ...)]
+        if control is self.step:
+            steps = self._views.steps.drop_duplicates("step")
+            return everything + [
+                (f"{r.step}: {r.step_ms:,.1f} ms", r.step) for r in steps.itertuples()
+            ]
+        boxes = list(self.drill.values())
+        depth = boxes.index(control)
+        if depth and self._chosen(boxes[depth - 1]) is None:
+            return everything
+        names = self._level(depth)[LEVELS[depth]].drop_duplicates().head(_CHOICES_SHOWN)
+        return everything + [(name or "(none recorded)", name) for name in names]
+
+    def _draw(self, chart: bool = True) -> None:
+        if chart:
+            with self._chart:
+                self._chart.clear_output(wait=True)
+                alert(self._problem, tone="bad") if self._problem else show_chart(self.chart())
+        with self._table:
+            self._table.clear_output(wait=not self._problem)
+            if not self._problem:
+                table = self.table()
+                columns: dict[str, Any] = {
+                    level: level.title() for level in LEVELS if level in table
+                }
+                columns |= {
+                    "ms": "ms",
+                    "share": ("Share", ".1%"),
+                    "calls": "Calls",
+                    "mean_us": "Mean µs",
+                }
+                show_table(table, columns, limit=15)
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        pickers, drill = widgets.HBox(self._controls[:3]), widgets.HBox(self._controls[3:])
+        display(widgets.VBox([pickers, self.zoom, self._chart, drill, self._table]))
+        self._draw()
