@@ -122,10 +122,10 @@ knobs:
     needs: mi300_gpu
     remedy: Reseat the card, and check the slot's link settings in the BIOS.
   hip_force_dev_kernarg:
-    label: HIP_FORCE_DEV_KERNARG
+    label: HIP device kernargs
     needs: amd_gpu
     remedy: Export HIP_FORCE_DEV_KERNARG=1 in jobs.
   hsa_override_cpu_affinity_debug:
-    label: HSA_OVERRIDE_CPU_AFFINITY_DEBUG
+    label: HSA affinity override
     needs: amd_gpu
     remedy: Export HSA_OVERRIDE_CPU_AFFINITY_DEBUG=0 in jobs.

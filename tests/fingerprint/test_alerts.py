@@ -46,7 +46,7 @@ def test_a_missing_dimm_or_gpu_is_a_disagreement():
     whole |= mi300x("0000:06:00.0")
     short = {"proc/meminfo": "MemTotal: 2300000000"} | mi300x("0000:05:00.0")
     alerts = platform_of(whole, whole, short).alerts()
-    assert [alert.split(" differs")[0] for alert in alerts] == ["Memory (GiB)", "GPUs"]
+    assert [alert.split(" differs")[0] for alert in alerts] == ["Memory (GiB)", "GPU count"]
 
 
 def test_unknown_is_no_disagreement_but_a_missing_package_is(epyc):

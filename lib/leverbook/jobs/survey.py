@@ -151,9 +151,7 @@ class Survey:
         if faulty == [] and self._starts(hosts):
             self.warnings.append("The start-up across nodes failed once, and then worked.")
         elif not faulty:
-            cause = (
-                f"{next(iter(errors.values()))}, and no one node is the cause; check the network"
-            )
+            cause = f"{next(iter(errors.values()))}, and no one node is the cause"
             return [Reading(host, "startup", error=cause, blames_node=False) for host in hosts]
         return [
             Reading(

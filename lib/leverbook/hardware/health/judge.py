@@ -14,7 +14,7 @@ from leverbook.onnode.probe import MEASURES
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ["host", "check", "label", "part", "typical", "best", "unit", "peers", "limit"]
+COLUMNS = ["host", "check", "label", "part", "typical", "best", "unit", "limit"]
 COLUMNS += ["verdict", "blames_node", "reason"]
 # With enough peers, their own scatter widens the tolerance: three robust standard deviations.
 MIN_PEERS_FOR_SCATTER = 4
@@ -63,9 +63,9 @@ def _verdict(
     if limit is not None and measure.is_worse(best, limit):
         faults.append(f"the site's limit is {limit:g}")
     if peers:
-        row["peers"], bar = _bar(reading.check, peers, tolerance)
+        middle, bar = _bar(reading.check, peers, tolerance)
         if measure.is_worse(best, bar):
-            faults.append(f"its peers have {row['peers']:.4g}")
+            faults.append(f"its peers have {middle:.4g}")
     if faults:
         reason = f"{best:.4g} {measure.unit} at best, where {' and '.join(faults)}"
         return row | {"verdict": "fail", "blames_node": True, "reason": reason}

@@ -1,21 +1,23 @@
 """Showing nodes: their platform, their health and their tuning."""
 
 from leverbook.reports.fingerprint.health import (
-    by_nodes,
     fault_sentences,
     health_chart,
     knob_sentences,
+    unresolved_sentence,
+    worst_first,
     write_note,
 )
 from leverbook.reports.fingerprint.platform import outline, show_devices, show_platform
 
 __all__ = [
-    "by_nodes",
     "fault_sentences",
     "health_chart",
     "knob_sentences",
     "outline",
     "show_devices",
     "show_platform",
+    "unresolved_sentence",
+    "worst_first",
     "write_note",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,21 @@ if TYPE_CHECKING:
 NOTE_FILE = "note-for-administrator.txt"
 MAX_NAMED_NODES = 40
 MAX_POINTS = 4000
+_VERDICTS = ["fail", "unknown", "pass", "measured", "recorded", "skipped", "not applicable"]
 
 
 def by_nodes(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """Merge the rows that agree in `columns`, and name their hosts in `nodes`."""
     hosts = table.groupby(columns, dropna=False, sort=False).host
     return hosts.agg(short_hosts).rename("nodes").reset_index()
+
+
+def worst_first(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+    """Return `columns` under their labels, with like nodes merged and failures on top."""
+    merged = by_nodes(table, list(columns))
+    merged["nodes"] = merged.nodes.replace(short_hosts(table.host), "all")
+    ordered = merged.sort_values("verdict", key=lambda v: v.map(_VERDICTS.index), kind="stable")
+    return ordered[["nodes", *columns]].rename(columns={"nodes": "Nodes", **columns})
 
 
 def health_chart(health: pd.DataFrame, check: str) -> Any:
@@ -67,6 +77,12 @@ def knob_sentences(findings: pd.DataFrame) -> list[tuple[str, str]]:
         (f"{r.nodes}:", f"{r.label} is {r.effective}, and should be {r.wanted}. {r.remedy}")
         for r in by_nodes(wrong, ["label", "effective", "wanted", "remedy"]).itertuples()
     ]
+
+
+def unresolved_sentence(findings: pd.DataFrame) -> str | None:
+    """Name the wanted knobs that could not be judged."""
+    labels = findings.label[findings.wanted.notna() & (findings.verdict == "unknown")].unique()
+    return f"These knobs could not be judged: {', '.join(labels)}." if len(labels) else None
 
 
 def write_note(folder: Path, platform: Platform, points: list[tuple[str, str]]) -> str | None:
