@@ -4,6 +4,20 @@
 # A trace, a folder with one per rank, or a run folder. Without it: the synthetic sample.
 # path: traces/
 
+# A server's address, an Omnistat database, an export or SMI logs. A run folder has its own.
+# telemetry: http://localhost:9090
+# job: "4242"
+
+# The training window, where no run folder gives it: seconds since the job began, two dates with
+# times, or one Omnistat marker. With the samples trained on in it, energy per sample is known.
+# window: [120, 350]
+# samples: 960000
+
+# Added to the telemetry's times: -7200 for a log written in UTC+2.
+# clock_offset_s: -7200
+# How hardware counters were sampled, where their values do not tell.
+# counter_mode: periodic
+
 # Parts of kernel names that also mean communication, in any case.
 comm_kernels: []
 

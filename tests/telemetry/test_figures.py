@@ -16,6 +16,8 @@ from leverbook.telemetry import (
     measure_counters,
     measure_energy,
     missing_metrics,
+    read_telemetry,
+    start_up_note,
     top_kernels,
 )
 from leverbook.telemetry.series import Series
@@ -42,7 +44,9 @@ def test_a_steady_job(tmp_path):
     assert (host.cpu_busy_pct, host.network_rx_mb_per_s, host.io_read_mb_per_s) == (12.5, 3000, 20)
     assert energy.foms == {"energy_j": WHOLE_J, "mean_power_w": 4800, "energy_per_sample_j": 576}
     assert set(energy.gpus.method) == {"counter"}
-    assert not data_warnings(telemetry, find_gaps(telemetry)) + energy.warnings
+    assert (
+        not data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry)) + energy.warnings
+    )
 
 
 def test_what_was_not_measured_is_unknown_and_never_zero(tmp_path):
@@ -81,12 +85,15 @@ def test_a_dead_exporter_is_a_gap_and_not_idle_time(tmp_path):
         "energy_per_sample_j": None,
     }
     assert "lower bound: it covers 75%" in energy.warnings[0]
-    assert "node02 stop" in data_warnings(telemetry, gaps)[0]
+    assert "node02 stop" in data_warnings(telemetry, gpu_usage(telemetry), gaps)[0]
 
 
 def test_a_node_that_never_reported_is_noticed(tmp_path):
     telemetry = load(tmp_path, without(job(), instance="node02"))
-    assert "2 nodes and only 1" in data_warnings(telemetry, find_gaps(telemetry))[0]
+    assert (
+        "2 nodes and only 1"
+        in data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry))[0]
+    )
     assert measure_energy(telemetry, samples=1000).energy_per_sample_j is None
 
 
@@ -118,7 +125,7 @@ def test_an_mi250x_modules_sensor_counts_once(model, odd_watts, tmp_path):
     energy, gpus = measure_energy(telemetry), gpu_usage(telemetry)
     assert (energy.energy_j, energy.warnings) == (WHOLE_J / 2, [])
     assert gpus.power_w.mean() == 600
-    assert find_outliers(gpus, {"power_w": ("Power", 0)}).empty
+    assert find_outliers(gpus, {"power_w": 0}).empty
 
 
 def test_one_silent_sensor_is_not_a_shared_one(tmp_path):
@@ -142,9 +149,9 @@ def test_a_bad_window_is_refused(window, tmp_path):
 
 def test_outliers_are_named_and_noise_is_not(tmp_path):
     samples = changed(job(noise=0.05), lambda _, v: v * 0.6, "sclk", instance="node02", card="1")
-    figures = {"busy_clock_mhz": ("Clock", 0), "power_w": ("Power", 0)}
+    figures = {"busy_clock_mhz": 0, "power_w": 0}
     [outlier] = find_outliers(gpu_usage(load(tmp_path, samples)), figures).itertuples()
-    assert (outlier.name, outlier.figure) == ("node02 GPU 1", "Clock")
+    assert (outlier.name, outlier.figure) == ("node02 GPU 1", "busy_clock_mhz")
     assert outlier.difference == pytest.approx(-0.4, abs=0.01)
 
 
@@ -230,3 +237,17 @@ def test_windows_add_up_to_the_whole_for_uneven_samples(samples, cuts):
     edges = sorted([0, *cuts, 80])
     assert integral(gauge, edges).amount.sum() == pytest.approx(np.trapezoid(values, gauge.times_s))
     assert increase(counter, edges).amount.sum() == pytest.approx(values[1:].sum())
+
+
+def test_start_up_is_pointed_out_when_nothing_marks_the_window(tmp_path):
+    samples = job(utilization_pct=np.where(np.arange(121) < 30, 0.0, 96.0))
+    [note] = start_up_note(load(tmp_path, samples))
+    assert f"{8 * 600 * 90:,} J" in note
+    assert "window=30,120" in note
+    assert not start_up_note(load(tmp_path, samples, window=[30, 120]))
+
+
+def test_real_gpus_that_spin_during_checkpoints_are_not_taken_for_busy(data):
+    telemetry = read_telemetry(data / "telemetry" / "h100x8-training-nvidia-smi.csv.gz")
+    warnings = data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry))
+    assert "overstates the work of 7 of 8 GPUs" in warnings[-1]

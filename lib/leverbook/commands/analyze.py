@@ -10,6 +10,12 @@ from leverbook.commands.common import StageOptions, stage_options
 @click.command("analyze")
 @click.argument("path", required=False)
 @click.option(
+    "--telemetry",
+    metavar="SOURCE",
+    help="A Prometheus or VictoriaMetrics address, an Omnistat database, an export or SMI logs.",
+)
+@click.option("--job", metavar="ID", help="The job to pick from the telemetry.")
+@click.option(
     "--comm-kernel",
     "comm_kernels",
     multiple=True,
@@ -22,6 +28,12 @@ from leverbook.commands.common import StageOptions, stage_options
 def command(options: StageOptions, **flags: Any) -> int:
     """Find where the time goes, and verify each finding.
 
-    PATH is a profiler trace, a folder with one per rank, or a run folder.
+    PATH is a profiler trace, a folder with one per rank, or a run folder. Traces or telemetry
+    alone are enough.
     """
-    return options.run("analyze", options.parameters("analyze", **flags), then="verify")
+    parameters = options.parameters("analyze", **flags)
+    if "://" in (source := parameters.get("telemetry") or ""):
+        from leverbook.telemetry.sources.address import refuse_credentials
+
+        refuse_credentials(source)
+    return options.run("analyze", parameters, then="verify")

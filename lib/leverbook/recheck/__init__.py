@@ -4,6 +4,7 @@ It shares only the byte-level readers and their repairs with the analysis. It li
 and sums by methods of its own, and keeps no cache.
 """
 
+from leverbook.recheck.telemetry import SecondReading, judge_figures, judge_telemetry
 from leverbook.recheck.verdicts import judge, rederive
 
-__all__ = ["judge", "rederive"]
+__all__ = ["SecondReading", "judge", "judge_figures", "judge_telemetry", "rederive"]

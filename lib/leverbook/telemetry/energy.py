@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from leverbook.telemetry.job import Device, Telemetry
 from leverbook.telemetry.series import device_name, listing
 from leverbook.telemetry.totals import increase, integral
+from leverbook.telemetry.usage import active_window
 
 ENERGY_FIGURES = ("energy_j", "mean_power_w", "energy_per_sample_j")
 # Sampled power misses bursts, so the counter is trusted through small differences.
@@ -17,6 +18,8 @@ NOTED_DIFFERENCE = 0.1
 BROKEN_RATIO = 1.5
 # With less of the GPUs' time measured than this, the total is called a lower bound.
 FULL_COVERAGE = 0.97
+# Start-up and shutdown are pointed out when the GPUs work for less of the job than this.
+NOTED_ACTIVE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,20 @@ def measure_energy(telemetry: Telemetry, samples: float | None = None) -> Energy
         unknown["energy_per_sample_j"] = "Nothing says how many samples were trained on."
     per_sample_j = energy_j / samples if samples and not unknown else None
     return Energy(gpus, energy_j, mean_power_w, per_sample_j, coverage, unknown, warnings)
+
+
+def start_up_note(telemetry: Telemetry) -> list[str]:
+    """Warn if nothing marked the training window and the job began or ended with idle GPUs."""
+    active = active_window(telemetry) if telemetry.window == telemetry.span else None
+    if not active or active.seconds > NOTED_ACTIVE_SHARE * telemetry.span.seconds:
+        return []
+    active_j = measure_energy(replace(telemetry, window=active)).energy_j
+    start_s, end_s = (edge - telemetry.span.start_s for edge in active)
+    used = f", and used {active_j:,.0f} J in that time" if active_j else ""
+    return [
+        f"The figures include start-up or shutdown. The GPUs work from second {start_s:.0f} to "
+        f"{end_s:.0f}{used}; --set window={start_s:.0f},{end_s:.0f} leaves the rest out."
+    ]
 
 
 def _of_gpu(telemetry: Telemetry, gpu: Device) -> tuple:

@@ -16,40 +16,41 @@ OUTLIER_SCORE = 3.5
 _MAD_PER_SIGMA = 0.6745
 # Exporters on different nodes start and stop a few seconds apart.
 STAGGER_S = 5.0
+# The part of a GPU's busy time at low power that is worth a warning.
+NOTED_WAITING = 0.25
 
-_SWITCHES = {
+_TOPICS = {
     "utilization_pct": "GPU utilization",
     "power_w": "power",
     "clock_mhz": "clocks",
     "temperature_c": "temperatures",
-    "throttle_events throttled": "throttling flags (Omnistat's enable_events)",
-    "correctable_errors uncorrectable_errors": "RAS errors (enable_ras_ecc)",
-    "xgmi_read_bytes": "xGMI traffic (enable_xgmi)",
-    "network_rx_bytes": "network traffic (enable_network)",
-    "cpu_busy_cores": "host CPU and I/O (enable_host_metrics)",
+    "throttle_events throttled": "throttling flags",
+    "correctable_errors uncorrectable_errors": "RAS errors",
+    "xgmi_read_bytes": "xGMI traffic",
+    "network_rx_bytes": "network traffic",
+    "cpu_busy_cores": "host CPU and I/O",
 }
 
 
 def find_outliers(
-    usage: pd.DataFrame, figures: Mapping[str, tuple[str, float]], difference: float = 0.1
+    usage: pd.DataFrame, figures: Mapping[str, float], difference: float = 0.1
 ) -> pd.DataFrame:
     """Return the devices that lie far from the median, and by `difference` of it at least.
 
-    `figures` gives each column a label, and the smallest distance in its unit that matters.
+    `figures` gives, for each column to look at, the smallest distance in its unit that matters.
     """
     rows = []
-    for column, (label, smallest) in figures.items():
-        values = usage.set_index("name")[column].dropna() if column in usage else ()
-        if len(values) < 3:
+    for column, smallest in figures.items():
+        if column not in usage or usage[column].count() < 3:
             continue
-        values = pd.Series(values)
+        values = usage.set_index("name")[column].dropna()
         median = values.median()
         distance = (values - median).abs()
         limit = max(
             OUTLIER_SCORE * distance.median() / _MAD_PER_SIGMA, difference * median, smallest
         )
         rows += [
-            (name, label, value, median, value / median - 1 if median else np.nan)
+            (name, column, value, median, value / median - 1 if median else np.nan)
             for name, value in values[distance > limit].items()
         ]
     table = pd.DataFrame(rows, columns=["name", "figure", "value", "median", "difference"])
@@ -80,8 +81,8 @@ def _gaps(times_s: np.ndarray, span: Window) -> Iterator[tuple[float, float]]:
         yield bounded[row], bounded[row + 1]
 
 
-def data_warnings(telemetry: Telemetry, gaps: pd.DataFrame) -> list[str]:
-    """Say in sentences what weakens the figures; `gaps` is the table of `find_gaps`."""
+def data_warnings(telemetry: Telemetry, gpus: pd.DataFrame, gaps: pd.DataFrame) -> list[str]:
+    """Say in sentences what weakens the figures, given `gpu_usage` and `find_gaps`."""
     warnings = list(dict.fromkeys(telemetry.warnings))
     if len(stopped := gaps[gaps.never_resumed]):
         warnings.append(
@@ -108,14 +109,18 @@ def data_warnings(telemetry: Telemetry, gaps: pd.DataFrame) -> list[str]:
             f"The window lasts {telemetry.window.seconds:.2g} s and samples are "
             f"{telemetry.interval_s:.2g} s apart, so the telemetry's figures are rough."
         )
+    if len(gpus) and len(waiting := gpus[gpus.low_power_share > NOTED_WAITING]):
+        warnings.append(
+            f"Utilization overstates the work of {len(waiting):,} of {len(gpus):,} GPUs: for "
+            f"{waiting.low_power_share.mean():.0%} of their busy time they draw little power, as "
+            "kernels do that wait for another rank or are very small."
+        )
     return warnings
 
 
 def missing_metrics(telemetry: Telemetry) -> str:
     """Say in a sentence which figures are unknown because nothing measured them."""
-    absent = [
-        text for names, text in _SWITCHES.items() if not any(map(telemetry.of, names.split()))
-    ]
+    absent = [text for names, text in _TOPICS.items() if not any(map(telemetry.of, names.split()))]
     if not telemetry.gpus:
         return "The telemetry has no GPU samples, so every GPU figure is unknown."
     return (

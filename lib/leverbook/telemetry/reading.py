@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,6 +46,8 @@ def read_telemetry(
         raise InputError(f"counter_mode: is '{counter_mode}'; write {', '.join(COUNTER_MODES)}.")
     edges = _parse_edges(window) if window and len(window) != 1 else None
     dated = Window(*edges) if edges and edges[0] >= _EPOCH_FROM_S else None
+    if os.path.isfile(os.path.join(source, "telemetry", COLLECTION_NAME)):
+        source = os.path.join(source, "telemetry")
     warnings: list[str] = []
     # A run on this machine has an id that no scheduler knows.
     run_job = run.job_id if run and (run.job_id or "").isdecimal() else None
@@ -58,8 +61,10 @@ def read_telemetry(
         job = run_job
     if clock_offset_s:
         raw = [replace(series, times_s=series.times_s + clock_offset_s) for series in raw]
-    if not counter_mode and (path / COLLECTION_NAME).is_file():
-        counter_mode = read_stored(path / COLLECTION_NAME).get("counter_mode")
+    if (path / COLLECTION_NAME).is_file():
+        counter_mode = counter_mode or read_stored(path / COLLECTION_NAME).get("counter_mode")
+        # The sampler has the SMI tools write UTC.
+        raw = [replace(series, zoneless=False) for series in raw]
     telemetry = replace(
         assemble(raw, path, job, warnings, str(source)),
         clock_offset_s=clock_offset_s,

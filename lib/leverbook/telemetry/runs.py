@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leverbook.errors import InputError
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
     from leverbook.jobs.runs import Run
 
 TELEMETRY_FOMS = (*ENERGY_FIGURES, *FIGURES)
+
+
+def collected_in(run: Run | None) -> Path | None:
+    """Return a run's telemetry folder, if a collector left samples in it."""
+    if run and any(run.telemetry_folder.glob("*.jsonl*")):
+        return run.telemetry_folder
+    return None
 
 
 def run_foms(run: Run) -> dict[str, float | None]:

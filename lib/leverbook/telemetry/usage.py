@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from leverbook.hardware.peaks import identify_gpu
 from leverbook.telemetry.job import Device, Telemetry
 from leverbook.telemetry.series import Floats, Series, Window, device_name
 from leverbook.telemetry.totals import Edges, increase, integral
@@ -17,6 +18,8 @@ BUSY_PCT = 50
 USED_PCT = 1
 # A busy GPU is slow while its clock is below this part of the usual one.
 SLOW_CLOCK = 0.85
+# Utilization counts a kernel that only waits. Power tells: it stays below this part of the cap.
+WAITING_POWER = 0.35
 TIMELINE_POINTS = 120
 
 _CUMULATIVE = ("_read_bytes", "_write_bytes", "_rx_bytes", "_tx_bytes")
@@ -36,18 +39,18 @@ def levels(telemetry: Telemetry, metric: str, device: Device, edges: Edges) -> F
     return sum(integral(part, edges).per_second for part in parts) / np.float64(len(parts))
 
 
-def timeline(telemetry: Telemetry, *metrics: str) -> pd.DataFrame:
-    """Return the sum of `metrics` over the job: a row for each device, a column for each moment.
+def timeline(telemetry: Telemetry, metric: str) -> pd.DataFrame:
+    """Return a metric over the job: a row for each device, a column for each moment.
 
     Columns are seconds since the job's first sample.
     """
-    devices = [device for device in telemetry.heartbeats if device in telemetry.of(metrics[0])]
+    devices = [device for device in telemetry.heartbeats if device in telemetry.of(metric)]
     if not devices or not telemetry.interval_s > 0:
         return pd.DataFrame()
     points = int(np.clip(telemetry.span.seconds / telemetry.interval_s, 1, TIMELINE_POINTS))
     edges = np.linspace(*telemetry.span, points + 1)
     return pd.DataFrame(
-        [sum(levels(telemetry, metric, device, edges) for metric in metrics) for device in devices],
+        [levels(telemetry, metric, device, edges) for device in devices],
         index=[device_name(*device) for device in devices],
         columns=(edges[1:] + edges[:-1]) / 2 - edges[0],
     )
@@ -64,6 +67,9 @@ def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
         device = _Figures(telemetry, gpu)
         used_bytes, total_bytes = _memory_bytes(device)
         utilization_pct = device.mean("utilization_pct")
+        peak_w = device.peak("power_w")
+        cap_w = _power_cap_w(device, telemetry.models.get(gpu))
+        waits = _while_busy(telemetry, "power_w", gpu) < WAITING_POWER * np.fmax(cap_w, peak_w)
         slow = busy_clocks < SLOW_CLOCK * usual_mhz
         rows.append(
             {
@@ -74,8 +80,9 @@ def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
                 "used": not utilization_pct < USED_PCT,
                 "utilization_pct": utilization_pct,
                 "power_w": device.mean("power_w"),
-                "peak_power_w": device.peak("power_w"),
-                "power_cap_w": device.peak("power_cap_w"),
+                "peak_power_w": peak_w,
+                "power_cap_w": cap_w,
+                "low_power_share": _mean(waits),
                 "peak_memory_gib": used_bytes / 2**30,
                 "peak_memory_pct": np.fmax(
                     device.peak("memory_used_pct"), 100 * used_bytes / (total_bytes or np.nan)
@@ -128,6 +135,13 @@ def host_usage(telemetry: Telemetry, gpus: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def active_window(telemetry: Telemetry) -> Window | None:
+    """Return the time from the first busy sample of any GPU to the last."""
+    utilization = (parts[0] for parts in telemetry.of("utilization_pct").values())
+    busy = [times_s for s in utilization if len(times_s := s.times_s[s.values >= BUSY_PCT]) > 1]
+    return Window(min(t[0] for t in busy), max(t[-1] for t in busy)) if busy else None
+
+
 def reported_figures(telemetry: Telemetry) -> pd.DataFrame:
     """Return the figures of merit that the job posted to Omnistat during the window."""
     posted: dict[str, list[float]] = {}
@@ -164,6 +178,13 @@ class _Figures:
     def _values(self, metric: str) -> list[Floats]:
         inside = (part.values[_rows(part, self._telemetry.window)] for part in self._parts(metric))
         return [values for values in inside if len(values)]
+
+
+def _power_cap_w(device: _Figures, model: str | None) -> float:
+    """Return the cap that was measured, or else the model's rating."""
+    if (cap_w := device.peak("power_cap_w")) > 0:
+        return cap_w
+    return rated.power_w if (rated := identify_gpu(model)) else np.nan
 
 
 def _memory_bytes(device: _Figures) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from leverbook.reports.display import Tone, alert, headline, show_list
+from leverbook.telemetry.series import listing
 
 Claim = Mapping[str, Any]
 
@@ -35,11 +36,19 @@ _CAUSES = {
     "compute": "Compute kernels short of their peak are the largest loss",
     "memory_bandwidth": "Memory-bound kernels short of their peak are the largest loss",
 }
+_ALERTS = {
+    "throttling": "throttling",
+    "host_cpu": "saturated CPUs",
+    "host_io": "heavy I/O",
+    "hardware_errors": "hardware errors",
+}
 FINDINGS_ON_TOP = 3
 WORTH_MENTION = 0.02
 
 
 def _label(claim: Claim) -> str:
+    if claim.get("source") == "telemetry" and claim["share"] is not None:
+        return "Idle GPUs"
     return KIND_LABELS.get(claim["kind"], claim["kind"])
 
 
@@ -55,6 +64,24 @@ def _verified(claims: Sequence[Claim]) -> list[Claim]:
     return [c for c in claims if c["verdict"] == "verified" and c["share"] is not None]
 
 
+def _alerts(claims: Sequence[Claim]) -> list[Claim]:
+    return [c for c in claims if c["verdict"] == "verified" and c["share"] is None]
+
+
+def _without_a_bottleneck(result: Mapping[str, Any]) -> str:
+    is_traced = bool(result["basis"]["traces"])
+    if alerts := _alerts(result["claims"]):
+        shown = f"shows {listing([_ALERTS[claim['kind']] for claim in alerts])}"
+        return (
+            f"No cause costs 5% in the trace, but telemetry {shown}."
+            if is_traced
+            else f"Telemetry {shown}."
+        )
+    if is_traced:
+        return "This run is healthy: no verified cause costs 5% of its time."
+    return "Telemetry raises no alert. Only a trace can say where the time goes."
+
+
 def answer_sentence(result: Mapping[str, Any]) -> str:
     """Return an analysis in one sentence."""
     diagnosis, verified = result["diagnosis"], _verified(result["claims"])
@@ -63,9 +90,11 @@ def answer_sentence(result: Mapping[str, Any]) -> str:
     if diagnosis == "unverified":
         return "No verdict: the main findings have not been verified."
     if diagnosis == "healthy":
-        return "This run is healthy: no verified cause costs 5% of its time."
+        return _without_a_bottleneck(result)
     claim = next(claim for claim in verified if claim["kind"] == diagnosis)
     cause = _CAUSES.get(diagnosis, f"{_label(claim)} is the bottleneck")
+    if claim["source"] == "telemetry":
+        cause = "The GPUs are often idle"
     if diagnosis == "straggler" and claim.get("rank") is not None:
         cause = f"Waiting for rank {claim['rank']} is the bottleneck"
     return f"{cause}: {claim['share']:.0%} of the time is at stake."
@@ -81,7 +110,14 @@ def show_answer(result: Mapping[str, Any]) -> None:
     if result["diagnosis"] == "withheld":
         points += [warning for warning in result.get("warnings", []) if "withheld" in warning][:1]
     tones: dict[str, Tone] = {"healthy": "good", "withheld": "warn", "unverified": "warn"}
+    if alerts := _alerts(claims):
+        tones["healthy"] = "warn"
+    elif not result["basis"]["traces"]:
+        tones["healthy"] = "neutral"
     headline(answer_sentence(result), points, tones.get(result["diagnosis"], "neutral"))
+    alert(*(f"{_stake(c)} {c['finding']} Next: {c['next_step']}" for c in alerts), tone="bad")
+    statements = (result.get("telemetry") or {}).get("agreement", [])
+    alert(*(said["sentence"] for said in statements if said["agrees"] is False))
     refuted = [claim for claim in claims if claim["verdict"] == "refuted"]
     alert(*(f"Refuted, so set aside: {_label(c)}. {c['recheck']}" for c in refuted), tone="bad")
 
