@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from leverbook import InputError
 from leverbook.commands import restore
 from leverbook.hardware.partitions import Sweep, custody
 from leverbook.hardware.partitions.node import real_node
+from leverbook.hardware.partitions.processes import identify, stop_benchmarks
 from leverbook.hardware.partitions.sweep import close_abandoned
 from support import ROOT
 from support.amd_node import CARD, plan, run_sweep, wait_until
@@ -201,3 +204,15 @@ def test_when_the_guard_dies_too_the_record_is_enough(stand_in, start_sweep, mon
     sweep = Sweep.load(node.folder / "out")
     assert [trial.status for trial in sweep.trials] == ["measured", "unmeasured"]
     assert sweep.not_restored is None
+
+
+def test_a_stranger_that_was_given_a_benchmarks_pid_is_spared():
+    with subprocess.Popen(["sleep", "300"], start_new_session=True) as stranger:
+        try:
+            ended = SimpleNamespace(pid=stranger.pid, is_running=lambda: False)
+            stop_benchmarks("no such sweep", [ended])
+            assert stranger.poll() is None
+            stop_benchmarks("no such sweep", identify([stranger.pid]))
+            assert stranger.poll() == -signal.SIGTERM
+        finally:
+            stranger.kill()

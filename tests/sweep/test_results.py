@@ -55,7 +55,7 @@ def test_patterns_take_the_last_match_and_outrank_json(tmp_path):
     ("files", "pattern", "message"),
     [
         ({}, None, "left no result"),
-        ({"r.json": '{"output_throughput": 43'}, None, "left no result"),
+        ({"r.json": '{"output_throughput": 43'}, None, "r.json, which is not valid JSON"),
         ({"r.json": {"a": VLLM, "b": SGLANG | {"request_throughput": 1}}}, None, "left no result"),
         ({"r.json": VLLM | {"output_throughput": math.nan}}, None, "not a usable number"),
         ({"r.json": {"throughput": math.inf}}, None, "not a usable number"),

@@ -121,6 +121,7 @@ def test_a_server_that_detached_itself_is_stopped_with_its_run(stand_in):
 
 def test_a_busy_set_is_retried_and_late_devices_are_awaited(stand_in, monkeypatch):
     monkeypatch.setattr(commands, "SETTLE_S", 60)
+    monkeypatch.setattr(commands, "BUSY_PATIENCE_S", 60)
     node = stand_in(set={"DPX": ["BUSY", "BUSY", "OK"]}, stale_reads=1)
     assert run_sweep(node, "DPX")[1]["DPX"]["partitions"] == 2
     assert node.modes_set() == ["DPX", "DPX", "DPX", "SPX"]

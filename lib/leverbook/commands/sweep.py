@@ -42,7 +42,7 @@ def command(options: StageOptions, **flags: Any) -> int:
     try:
         return options.run("sweep", parameters)
     except (Exception, KeyboardInterrupt):
-        if sweep_id_in(folder) == earlier:
+        if sweep_id_in(folder) in (None, earlier):
             raise
     # The notebook died after taking the card. See the card back, then report what it measured.
     try:

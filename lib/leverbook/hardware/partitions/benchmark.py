@@ -16,7 +16,12 @@ from leverbook.hardware.partitions import power
 from leverbook.hardware.partitions.cards import Layout
 from leverbook.hardware.partitions.guard import Guard
 from leverbook.hardware.partitions.node import ModeError, unmasked_environment
-from leverbook.hardware.partitions.processes import MARK, interrupts_deferred, stop_benchmarks
+from leverbook.hardware.partitions.processes import (
+    MARK,
+    identify,
+    interrupts_deferred,
+    stop_benchmarks,
+)
 from leverbook.hardware.partitions.readings import LOG, Reading, read_partition
 from leverbook.schema import suggest
 
@@ -89,20 +94,22 @@ class Benchmark:
         """Start every partition, then wait for all. Nothing that they start outlives this."""
         folders = [folder / f"partition{index}" for index in range(len(layout.partitions))]
         children: list[subprocess.Popen[bytes]] = []
+        leaders = []
         try:
             with power.sampling(read_w) as samples:
                 started = time.monotonic()
                 with interrupts_deferred():
                     for index, own in enumerate(folders):
                         children.append(self._start(layout, index, own, sweep_id))
-                        guard.watch_sessions(child.pid for child in children)
+                        leaders += identify([children[-1].pid])
+                        guard.watch_benchmarks(child.pid for child in children)
                 seconds = self._wait(children, folders, started)
         finally:
             with interrupts_deferred():
-                stop_benchmarks(sweep_id, [child.pid for child in children])
+                stop_benchmarks(sweep_id, leaders)
                 for child in children:
                     child.poll()
-                guard.watch_sessions([])
+                guard.watch_benchmarks([])
         return Run(
             hsa_indices=[partition.index for partition in layout.partitions],
             readings=[self._read(index, own) for index, own in enumerate(folders)],

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import psutil
 
 from leverbook.errors import InputError
 from leverbook.files import read_stored, write_json
@@ -110,7 +111,7 @@ def _held() -> InputError:
     return InputError("Another sweep holds a card of this node; wait for it to end, or stop it.")
 
 
-def put_back(node: Node, record: Record, sessions: Collection[int] = ()) -> bool:
+def put_back(node: Node, record: Record, benchmarks: Collection[psutil.Process] = ()) -> bool:
     """Stop the benchmarks, then return the card to its entry mode. Never raises.
 
     On failure the record stays on disk, and its `problem` says what went wrong.
@@ -119,7 +120,7 @@ def put_back(node: Node, record: Record, sessions: Collection[int] = ()) -> bool
         record.restoring = True
         record.try_to_save(node)
         try:
-            stop_benchmarks(record.sweep_id, sessions)
+            stop_benchmarks(record.sweep_id, benchmarks)
         finally:
             record.problem = _set_entry_mode(node, record)
         if record.problem is None:

@@ -20,6 +20,7 @@ import msgspec
 from leverbook.errors import InputError
 from leverbook.hardware.partitions.custody import Record, put_back, read_record
 from leverbook.hardware.partitions.node import Node
+from leverbook.hardware.partitions.processes import identify
 
 _DISMISSED = "done"
 _PROGRAM = f"from {__name__} import watch; watch()"
@@ -30,9 +31,9 @@ class Guard:
     pipe: int
     lock: int
 
-    def watch_sessions(self, sessions: Iterable[int]) -> None:
+    def watch_benchmarks(self, pids: Iterable[int]) -> None:
         """Name the benchmarks that are running now."""
-        self._tell(" ".join(map(str, sessions)))
+        self._tell(" ".join(map(str, pids)))
 
     def dismiss(self) -> None:
         """Let the guard go, and free the lock now, not when it has exited."""
@@ -78,10 +79,11 @@ def watch() -> None:
     if os.fork():
         os._exit(0)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-    last = ["", *sys.stdin][-1].strip()
-    if last == _DISMISSED:
-        return
-    record.set_unconfirmed = True  # the safe assumption, if the record is lost
+    benchmarks = []
+    for line in sys.stdin:
+        if line.strip() == _DISMISSED:
+            return
+        benchmarks = identify(map(int, line.split()))
     with suppress(InputError):
         record = read_record(node, record.address) or record
-    put_back(node, record, [int(session) for session in last.split()])
+    put_back(node, record, benchmarks)

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -32,8 +32,18 @@ def interrupts_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def stop_benchmarks(sweep_id: str, sessions: Collection[int] = ()) -> None:
-    """End the processes that carry `sweep_id`, those in `sessions`, and their descendants."""
+def identify(pids: Iterable[int]) -> list[psutil.Process]:
+    """Note which processes have these pids now, since a pid is given out again."""
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found
+
+
+def stop_benchmarks(sweep_id: str, leaders: Collection[psutil.Process] = ()) -> None:
+    """End what carries `sweep_id`, the sessions of `leaders`, and the descendants of both."""
+    sessions = [p.pid for p in leaders if p.is_running() or not psutil.pid_exists(p.pid)]
     known: set[psutil.Process] = set()
     for number in (signal.SIGTERM, signal.SIGKILL):
         signalled: set[psutil.Process] = set()

@@ -47,10 +47,11 @@ def read_partition(
     folder: Path, throughput_pattern: str | None = None, latency_pattern: str | None = None
 ) -> Reading:
     """Return the figures in a partition's folder. A pattern outranks every other source."""
+    documents = {} if throughput_pattern else _documents(folder)
     if throughput_pattern:
         fields = _search_log(folder, {"throughput": throughput_pattern})
     else:
-        fields = _from_json(folder) or _search_log(folder, _PRINTED)
+        fields = _from_json(documents) or _search_log(folder, _PRINTED)
     if latency_pattern:
         fields = {name: value for name, value in fields.items() if name not in _LATENCY_FIELDS}
         fields |= _search_log(folder, {"latency_ms": latency_pattern})
@@ -63,20 +64,26 @@ def read_partition(
         raise ModeError("reported a throughput of zero")
     if throughput_pattern:
         raise ModeError("printed nothing that matches --throughput-pattern")
+    if broken := [name for name, document in documents.items() if document is None]:
+        raise ModeError(f"left {broken[0]}, which is not valid JSON")
     raise ModeError(
         'left no result; write JSON with a "throughput" into {output_dir}, or give '
         "--throughput-pattern"
     )
 
 
-def _from_json(folder: Path) -> dict[str, Any]:
-    results = {}
-    for path in sorted(folder.rglob("*")):
-        is_json = path.suffix.lower() in (".json", ".jsonl") and path.is_file()
-        if is_json and path.stat().st_size <= _LARGEST_RESULT_BYTES:
-            fields = _known_fields(_last_document(decode_text(path.read_bytes())))
-            if fields.keys() & THROUGHPUT_UNITS.keys():
-                results[str(path.relative_to(folder))] = fields
+def _documents(folder: Path) -> dict[str, Any]:
+    """Return the JSON files under a folder by name: None for one that does not parse."""
+    return {
+        str(path.relative_to(folder)): _last_document(decode_text(path.read_bytes()))
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in (".json", ".jsonl") and path.is_file()
+        if path.stat().st_size <= _LARGEST_RESULT_BYTES
+    }
+
+
+def _from_json(documents: dict[str, Any]) -> dict[str, Any]:
+    results = {name: found for name, d in documents.items() if (found := _known_fields(d))}
     first = next(iter(results.values()), {})
     if any(fields != first for fields in results.values()):
         raise ModeError(f"left results that differ ({', '.join(results)}); write only one")

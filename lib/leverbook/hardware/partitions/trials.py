@@ -96,7 +96,7 @@ class HeldCard:
     def _set(self, mode: str) -> Layout:
         node, card = self.sweep.node, self.sweep.card
         if not self.allow_busy and (
-            busy := cards.occupants(node, card.address, patience_s=commands.SETTLE_S)
+            busy := cards.occupants(node, card.address, patience_s=commands.BUSY_PATIENCE_S)
         ):
             raise ModeError(f"the card was not set: {busy}")
         was_unconfirmed = self.record.set_unconfirmed

@@ -33,8 +33,9 @@ def tradeoff_chart(comparison: Comparison, max_latency_ms: float | None = None) 
     x = alt.X("latency_ms:Q", title="Worst partition's mean latency (ms)")
     x = x.scale(domain=[0, float(reach)], clamp=True).axis(tickCount=8)
     y = alt.Y("throughput:Q", title=f"Total throughput ({comparison.unit})")
+    top = 1.12 * comparison.modes[["throughput", "throughput_high"]].max(axis=None)
     points = base.encode(
-        x=x, y=y.scale(zero=False, padding=30).axis(tickCount=6), color=_colour(comparison)
+        x=x, y=y.scale(domain=[0, float(top)]).axis(tickCount=6), color=_colour(comparison)
     )
     layers = [
         points.mark_circle(size=130, opacity=1),
