@@ -95,9 +95,15 @@ def test_what_is_no_throughput_is_refused(bad):
 def test_the_confirmation_is_a_plain_paired_t_interval():
     before, after = [10, 11, 9.5, 10.2], [12, 12.5, 12.2, 11.9]
     expected = stats.ttest_rel(np.log(after), np.log(before)).confidence_interval(0.95)
-    decision = confirm(before, after, 4)
+    decision = confirm(before, after, 4, 4)
     assert (decision.low, decision.high) == pytest.approx(np.exp(expected))
-    assert confirm(before, after, 5).verdict == "continue"
+    assert confirm(before, after, 5, 8).verdict == "continue"
+
+
+def test_a_confirmation_spoilt_by_an_outlier_gets_one_more_look():
+    after = [2.0, 2.1, 0.9, 1.9, 2.0, 2.2, 2.1, 2.0]
+    verdicts = [confirm([1] * pairs, after[:pairs], 4, 8).verdict for pairs in range(4, 9)]
+    assert verdicts == ["continue"] * 4 + ["accept"]
 
 
 def test_a_weaker_gain_gets_more_pairs_to_confirm_it():

@@ -70,7 +70,9 @@ def campaign(tmp_path_factory):
         pytest.skip("PyTorch is not installed")
     home = tmp_path_factory.mktemp("local")
     levers = yaml.safe_load(example_workload("ddp").read_text())["levers"][:2]
-    workload = copy_example("ddp", home, levers=levers)
+    # Slower storage keeps the gain large on a busy machine.
+    settings = {"workers": 0, "batch": 16, "read_ms": 4}
+    workload = copy_example("ddp", home, levers=levers, settings=settings)
     kill_during("01-workers_4-2-control", ["optimize", workload], home)
     ended = leverbook("optimize", workload, cwd=home, timeout=1500)
     assert ended.returncode == 0, ended.stderr

@@ -80,17 +80,21 @@ def decide(
     return _decision(verdict, gains, below, above)
 
 
-def confirm(baseline: Iterable[float], candidate: Iterable[float], pairs: int) -> Decision:
-    """Judge a number of pairs that was fixed beforehand, with a plain 95% interval.
+def confirm(
+    baseline: Iterable[float], candidate: Iterable[float], planned: int, max_pairs: int
+) -> Decision:
+    """Judge a number of pairs that was planned beforehand, with a 95% interval.
 
-    Nothing here stops on a lucky streak, so the estimate is not biased upwards.
+    It cannot stop early on a lucky streak. If the machine has grown noisier than the plan allowed
+    for, there is one more look, at `max_pairs`; the two share the error rate.
     """
     gains = _log_ratios(baseline, candidate)
-    if len(gains) < pairs:
+    looks = {planned: 0.02, max_pairs: 0.005} if planned < max_pairs else {max_pairs: 0.025}
+    if len(gains) not in looks:
         return Decision("continue", len(gains))
-    critical = float(stdtrit(len(gains) - 1, 0.975))
+    critical = -float(stdtrit(len(gains) - 1, looks[len(gains)]))
     mean, error = _mean_and_error(gains)
-    verdict: Verdict = "inconclusive"
+    verdict: Verdict = "continue" if len(gains) < max_pairs else "inconclusive"
     if abs(mean) > critical * error:
         verdict = "accept" if mean > 0 else "reject"
     return _decision(verdict, gains, critical, critical)
@@ -100,7 +104,7 @@ def pairs_to_confirm(speedup: float, spread: float, max_pairs: int) -> int:
     """Return how many pairs `confirm` needs to show `speedup` 99 times in 100."""
     for pairs in range(FIRST_LOOK + 1, max_pairs):
         error = spread * math.sqrt(2 / pairs)
-        if math.log(speedup) >= (stdtrit(pairs - 1, 0.975) + _Z_99) * error:
+        if math.log(speedup) >= (stdtrit(pairs - 1, 0.98) + _Z_99) * error:
             return pairs
     return max_pairs
 

@@ -66,7 +66,7 @@ class Trial:
     rule: Rule
     pairs: list[Pair]
     # A number of pairs settled beforehand, in place of the sequential rule.
-    fixed_pairs: int | None = None
+    planned_pairs: int | None = None
     is_diagnostic: bool = False
     is_final: bool = False
 
@@ -85,8 +85,8 @@ class Trial:
     def decision(self) -> Decision:
         speeds = self.speeds
         before, after = [pair[0] for pair in speeds], [pair[1] for pair in speeds]
-        if self.fixed_pairs:
-            return confirm(before, after, self.fixed_pairs)
+        if self.planned_pairs:
+            return confirm(before, after, self.planned_pairs, self.rule.max_pairs)
         return decide(before, after, min_gain=self.rule.min_gain, max_pairs=self.rule.max_pairs)
 
     @property

@@ -37,7 +37,9 @@ def progression_chart(levers: pd.DataFrame, confirmed: Decision | None) -> Any:
     )
     if confirmed:
         ratios, measured = confirmed.ratios, format_interval(confirmed)
-        rows.append({"label": "fresh pairs", "verdict": "confirmed", "measured": measured} | ratios)
+        rows.append(
+            {"label": "fresh pairs", "verdict": "confirmed", "measured": measured, **ratios}
+        )
     table = pd.DataFrame(rows).astype(dict.fromkeys(("estimate", "low", "high"), float))
     # A lever with no timing sits on the line, with its verdict written beside it.
     table["level"] = table.estimate.fillna(table.best)
