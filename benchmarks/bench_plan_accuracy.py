@@ -20,6 +20,7 @@ QUIET_ULTRASCALE = "group == 'ultrascale' and pp == 1 and tp <= 8 and gpus <= 12
 # The study, its rows, and the column that is held out.
 TIME = [
     ("aleph_alpha, flash2", FLASH2, "model"),
+    ("aleph_alpha, flash2", FLASH2, "gpus"),
     ("llm_foundry", "group == 'llm_foundry'", "model"),
     ("ultrascale, pp = 1, tp ≤ 8, ≤ 128 GPUs", QUIET_ULTRASCALE, "gpus"),
     ("korthikanti2022", "group == 'korthikanti2022'", "model"),
@@ -103,7 +104,7 @@ def main():
 
     table("Step time", TIME, "step_time_s", time_score, ["median", "p90", "in interval"])
     table("Memory", MEMORY, "peak_mem_gb", memory_score, ["median", "p90", "under bound"])
-    table("Fits or not", TIME[:1], "status", fit_score, ["right", "OOMs called safe"])
+    table("Fits or not", TIME[:2], "status", fit_score, ["right", "OOMs called safe"])
 
 
 if __name__ == "__main__":

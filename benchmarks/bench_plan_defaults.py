@@ -68,7 +68,7 @@ TIME_STUDIES = {
 MEMORY_STUDIES = ["group == 'ultrascale' and pp == 1", "group == 'torchtitan'"]
 # Software differs between studies by more than runs do within one, and no study should rule.
 NOISE, WORTH = 0.1, 8
-# One factor on all kernels would only trade places with the others.
+# One factor on all times would only trade places with the others.
 FITTED = tuple(name for name in TIME_CONSTANTS if name != "pace")
 
 

@@ -22,12 +22,12 @@ from leverbook.planning.step_time import step_time
 
 Misfit = Callable[[Constants], np.ndarray]
 
-# Of the logarithm of a measurement, between repeats.
-NOISE = 0.02
+# How far the logarithm of a measurement scatters around a well-fitted model.
+NOISE = 0.03
 # What the model's form misses is common to many runs, so beyond this they add no certainty.
 MOST_INDEPENDENT_RUNS = 40
 # Standard deviations of the logarithm that no constant accounts for, without and with anchors.
-UNANCHORED_TIME_SD, ANCHORED_TIME_SD = 0.13, 0.04
+UNANCHORED_TIME_SD, ANCHORED_TIME_SD = 0.08, 0.05
 UNANCHORED_MEMORY_SD, ANCHORED_MEMORY_SD = 0.10, 0.035
 # The two-sided 90% interval, whose upper end is the one-sided 95% bound.
 Z = 1.645
@@ -37,7 +37,7 @@ CONTEXT_GB = 1.5
 
 def _layer_seconds(r: Runs, k: Constants) -> np.ndarray:
     dense, routed = (np.sum([*layer_time(r, k, kind).values()], (0, 1)) for kind in (False, True))
-    return np.where(r.experts > 0, routed, dense)
+    return k.pace * np.where(r.experts > 0, routed, dense)
 
 
 def _layer_bytes(r: Runs, k: Constants) -> np.ndarray:
@@ -107,7 +107,7 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
         k,
         time_anchors=len(time_errors),
         memory_anchors=int((sized | (both_sides & ~anchors.is_layer)).sum()),
-        time_sd=time_sd if _has_steps(alike) else max(time_sd, UNANCHORED_TIME_SD / 2),
+        time_sd=time_sd,
         memory_sd=_memory_sd(anchors, k),
         covariance=np.linalg.inv(np.eye(len(TIME_CONSTANTS)) + slopes.T @ slopes),
     )

@@ -19,7 +19,7 @@ def _constant(default: float, spread: float, meaning: str, share: bool = False) 
 
 @dataclass(frozen=True)
 class Constants:
-    pace: float = _constant(1, 0.06, "Factor on every kernel's time")
+    pace: float = _constant(1, 0.15, "Factor on all times")
     matmul_efficiency: float = _constant(0.873, 0.08, "Rate of large products over the best known")
     matmul_tail: float = _constant(0.321, 0.7, "Waves of tiles that a product leaves idle")
     fp8_speedup: float = _constant(1.85, 0.06, "Rate of FP8 products over BF16")

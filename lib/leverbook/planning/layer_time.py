@@ -57,7 +57,7 @@ def layer_time(r: Runs, k: Constants, routed: bool) -> Parts:
     nbytes = 2 * k.elementwise_passes * widths
     nbytes += r.unfused_norm * 2 * k.norm_bytes * r.hidden / r.sequence_shards
     parts["matmul"], parts["attention"] = matmul, _attention(r, k)
-    parts["elementwise"] = _both_ways(k.pace * r.tokens * nbytes / r.hbm_rate, backward=1.5)
+    parts["elementwise"] = _both_ways(r.tokens * nbytes / r.hbm_rate, backward=1.5)
     # Routed experts take their tokens where sequence parallelism leaves them.
     blocks = 1 + (r.shared_ffn > 0) if routed else 2
     parts["tensor traffic"] = _both_ways(_tensor_traffic(r, k, blocks, matmul[0]))
@@ -77,7 +77,7 @@ def head_time(r: Runs, k: Constants) -> Parts:
     nbytes = r.tokens * r.vocab * np.where(r.fused_loss == 1, 3 / r.tp, unfused)
     return {
         "matmul": matmul,
-        "elementwise": _both_ways(k.pace * nbytes / r.hbm_rate),
+        "elementwise": _both_ways(nbytes / r.hbm_rate),
         "tensor traffic": _both_ways(_tensor_traffic(r, k, 1, matmul[0])),
     }
 
@@ -106,7 +106,7 @@ def _linear(
     traffic = 2 * copies * (tokens * (inputs + outputs) + inputs * outputs) / r.hbm_rate
     seconds = np.maximum(arithmetic + UNHIDDEN_TRAFFIC * traffic, traffic)
     seconds[2] += k.accumulation_bytes * copies * inputs * outputs / r.hbm_rate
-    return k.pace * seconds * (volume > 0)
+    return seconds * (volume > 0)
 
 
 def _mlp(r: Runs, k: Constants, tokens: Any, width: Any, copies: Any = 1) -> np.ndarray:
@@ -138,7 +138,7 @@ def _attention(r: Runs, k: Constants) -> np.ndarray:
     scores = r.tokens * r.seq_len * r.heads / r.tp
     unfused = flops_per_key * r.seq_len / (r.best_flops * k.matmul_efficiency)
     unfused += scores * k.score_bytes * np.where(r.kernel == "torch", 2, 1) / r.hbm_rate
-    return k.pace * np.where(r.is_flash, _both_ways(flash, 2.5), _both_ways(unfused, 2))
+    return np.where(r.is_flash, _both_ways(flash, 2.5), _both_ways(unfused, 2))
 
 
 def _tensor_traffic(r: Runs, k: Constants, blocks: Any, compute: np.ndarray) -> np.ndarray:

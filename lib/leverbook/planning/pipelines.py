@@ -12,7 +12,8 @@ from leverbook.planning.simulation import Timeline, simulate_pipeline
 from leverbook.planning.step_time import step_parts, work_of
 
 # Micro-batches for each stage after which a pipeline only repeats itself.
-SETTLED = 4
+SETTLED = 2
+MAX_PASSES = 6000
 
 
 def simulated_timeline(row: pd.DataFrame, k: Constants, microbatches: int) -> Timeline:
@@ -24,7 +25,9 @@ def simulated_timeline(row: pd.DataFrame, k: Constants, microbatches: int) -> Ti
         sizes, run.dense_layers if run.experts else run.layers, r.recomputed[0]
     )
     passes = contents @ np.hstack(work.passes()).T + work.blocked * [1, 1, 0]
-    return simulate_pipeline(run.schedule, int(run.pp), microbatches, passes, work.send[0])
+    return simulate_pipeline(
+        run.schedule, int(run.pp), microbatches, k.pace * passes, k.pace * work.send[0]
+    )
 
 
 def simulated_parts(row: pd.DataFrame, k: Constants) -> dict[str, float]:
@@ -33,12 +36,16 @@ def simulated_parts(row: pd.DataFrame, k: Constants) -> dict[str, float]:
     pp, microbatches = int(row.pp.iloc[0]), int(row.microbatches.iloc[0])
     if pp == 1:
         return parts
-    most = SETTLED * pp
-    seconds = simulated_timeline(row, k, min(microbatches, most)).seconds
+    around = ("bubble", "data traffic", "optimizer")
+    period = sum(seconds for name, seconds in parts.items() if name not in around) / microbatches
+
+    def idle(count: int) -> float:
+        return max(simulated_timeline(row, k, count).seconds - count * period, 0)
+
+    # A long step is simulated at two shorter lengths, between which the idle time grows evenly.
+    most = pp * max(MAX_PASSES // (3 * pp * pp * int(row.vpp.iloc[0])), 2 * SETTLED)
+    bubble = idle(min(microbatches, most))
     if microbatches > most:
-        per_microbatch = (seconds - simulated_timeline(row, k, most - pp).seconds) / pp
-        seconds += (microbatches - most) * per_microbatch
-    busy = sum(
-        s for name, s in parts.items() if name not in ("bubble", "data traffic", "optimizer")
-    )
-    return parts | {"bubble": k.bubble_scale * max(seconds - busy, 0)}
+        growth = max(bubble - idle(SETTLED * pp), 0) / (most - SETTLED * pp)
+        bubble += (microbatches - most) * growth
+    return parts | {"bubble": k.bubble_scale * bubble}

@@ -136,7 +136,8 @@ class Search:
             ends: dict[str, Any] = {} if vpp == own.vpp else {"first_layers": 0, "last_layers": 0}
             variants.append(replace(own, schedule=schedule, vpp=vpp, **ends))  # type: ignore[arg-type]
         table = self.simulate([own, *(layout for layout in variants if not self.problem(layout))])
-        bubbles = [self.parts(layout_of(row))["bubble"] for _, row in table.iterrows()]
+        parts = [self.parts(layout_of(row)) for _, row in table.iterrows()]
+        bubbles = [seconds["bubble"] + seconds["uneven stages"] for seconds in parts]
         return table.assign(bubble=bubbles / table.step_time_s)
 
     def timeline(self, row: pd.Series) -> pd.DataFrame:

@@ -75,7 +75,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        """All parameters but biases and learned positions, which are under 0.1% of a large model."""
+        """All but biases and learned positions, which are under 0.1% of a large model."""
         return int(count_parameters(self, self.experts))
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +15,7 @@ from leverbook.planning.layouts import SPLIT_SCHEDULES
 from leverbook.planning.schedules import BACKWARD, FORWARD, WEIGHT, Pass, pass_orders
 
 PASS_NAMES = ("forward", "backward", "weight gradient")
+MAX_PASSES_TRIED_THRICE = 7000
 _NEVER = float("inf")
 
 
@@ -41,14 +42,15 @@ class Timeline:
 def simulate_pipeline(
     schedule: str, pp: int, microbatches: int, passes: np.ndarray, send_s: float = 0.0
 ) -> Timeline:
-    """Simulate chunks whose forward, input-gradient and weight-gradient times are `passes`' rows."""
+    """Each row of `passes` is a chunk's forward, input-gradient and weight-gradient time."""
     orders = pass_orders(schedule, pp, len(passes) // pp, microbatches)
     if schedule not in SPLIT_SCHEDULES:
         joined = [(forward, backward + weight) for forward, backward, weight in passes.tolist()]
         return _run(orders, joined, send_s, None)
     # These schedules are drawn up for the times at hand. Filling gaps with whatever is ready
-    # mostly helps, but it can delay a pass that others wait for, so the best of three ways is kept.
-    ways = (_run(orders, passes.tolist(), send_s, patience) for patience in (None, 0.0, 0.5))
+    # mostly helps, but it can delay a pass that others wait for, so the best of a few ways is kept.
+    tried = (None, 0.0, 0.5) if sum(map(len, orders)) <= MAX_PASSES_TRIED_THRICE else (None, 0.5)
+    ways = (_run(orders, passes.tolist(), send_s, patience) for patience in tried)
     return min(ways, key=lambda timeline: timeline.seconds)
 
 
@@ -66,27 +68,35 @@ class _Stage:
         self.weights: deque[Pass] = deque()
         self.limit, self.is_fixed = limit, is_fixed
         self.awaiting_backward = 0
+        self.left = Counter(step[:2] for step in self.passes)
 
     def choices(self) -> list[Pass]:
         """List what may run next within the memory limit, the schedule's own choice first."""
         if self.is_fixed:
             return [self.passes[0]] if self.passes else []
         has_room = self.awaiting_backward + len(self.weights) < self.limit
-        firsts: dict[tuple[int, int], Pass] = {}
+        choices, seen = [], set()
         held = most = self.awaiting_backward
-        for step, _ in zip(self.passes, range(4 * self.limit), strict=False):
-            # A forward pass may jump the queue only if those that it passes keep their room.
-            if step.kind == BACKWARD or (has_room and most < self.limit):
-                firsts.setdefault(step[:2], step)
+        for step in self.passes:
+            if step[:2] not in seen:
+                seen.add(step[:2])
+                # A forward pass may jump the queue only if those that it passes keep their room.
+                if step.kind == BACKWARD or (has_room and most < self.limit):
+                    choices.append(step)
+                if len(seen) == len(self.left):
+                    break
             held += 1 if step.kind == FORWARD else -1
             most = max(most, held)
-        return list(firsts.values())
+        return choices
 
     def take(self, step: Pass) -> None:
         if step.kind == WEIGHT and not self.is_fixed:
             self.weights.popleft()
             return
         self.passes.remove(step)
+        self.left[step[:2]] -= 1
+        if not self.left[step[:2]]:
+            del self.left[step[:2]]
         self.awaiting_backward += 1 if step.kind == FORWARD else -1
         if step.kind == BACKWARD and not self.is_fixed:
             self.weights.append(step._replace(kind=WEIGHT))

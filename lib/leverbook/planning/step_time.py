@@ -16,7 +16,7 @@ from leverbook.planning.runs import Runs
 PARTS = (
     *("matmul", "attention", "elementwise", "recompute", "host"),
     *("tensor traffic", "context traffic", "expert traffic", "pipeline traffic"),
-    *("data traffic", "bubble", "optimizer"),
+    *("data traffic", "uneven stages", "bubble", "optimizer"),
 )
 
 
@@ -48,7 +48,7 @@ def work_of(r: Runs, k: Constants) -> Work:
 
 
 def step_parts(r: Runs, k: Constants) -> Parts:
-    """Split each run's step, as its slowest stage sees it, into `PARTS`."""
+    """Split each run's step, as the average stage spends it, into `PARTS`."""
     s, work = r.stages, work_of(r, k)
     counts = [s.dense, s.routed, s.dense_redone, s.routed_redone, s.has_head]
     passes = sum(count * s.of(item) for count, item in zip(counts, work.passes(), strict=True))
@@ -56,16 +56,19 @@ def step_parts(r: Runs, k: Constants) -> Parts:
     slowest = s.where_largest(passes.sum(axis=0))
     parts = {name: np.zeros(len(r)) for name in PARTS}
     for count, item in zip(counts, work.items, strict=True):
+        times = r.microbatches * s.total(count) / r.pp
         for name, seconds in item.items():
-            parts[name] += r.microbatches * count[slowest] * seconds.sum(axis=0)
+            parts[name] += times * seconds.sum(axis=0)
     parts["pipeline traffic"] = r.microbatches * 2 * r.vpp * work.blocked
     others = (s.total(passes) - passes[:, slowest]) / np.maximum(r.pp - 1, 1)
+    lead = (passes[:, slowest] - others).sum(axis=0).clip(0)
+    parts["uneven stages"] = r.microbatches * lead * (r.pp - 1) / r.pp
     parts["bubble"] = k.bubble_scale * bubble(r, passes[:, slowest], others, work.send)
     parts["data traffic"] = _data_traffic(r, k, passes[:, slowest])
     updated = np.where(s.of(r.zero) > 0, s.shard, sum(s.parameters.values()))
-    parts["optimizer"] = k.pace * s.largest(updated) * k.optimizer_bytes / r.hbm_rate
+    parts["optimizer"] = s.largest(updated) * k.optimizer_bytes / r.hbm_rate
     parts["optimizer"] += k.step_ms / 1e3
-    return parts
+    return {name: k.pace * seconds for name, seconds in parts.items()}
 
 
 def step_time(r: Runs, k: Constants) -> np.ndarray:

@@ -21,7 +21,8 @@ _PART_COLOURS = {
     "pipeline traffic": "#8c6d52",
     "data traffic": "#c8403c",
     "host": "#3d4854",
-    "bubble": "#c5ccd4",
+    "uneven stages": "#a3adb8",
+    "bubble": "#d5dbe1",
     "optimizer": "#7f8a96",
 }
 _GRID_CELLS = 45
@@ -77,7 +78,7 @@ def breakdown_chart(breakdown: pd.DataFrame) -> Any:
         .encode(
             x=alt.X("seconds:Q", title="Seconds of a step"),
             y=alt.Y("layout:N", sort=list(shown.layout.unique()), title=None, axis=labels),
-            color=alt.Color("part:N", scale=colours, legend=alt.Legend(title=None, columns=6)),
+            color=alt.Color("part:N", scale=colours, legend=alt.Legend(title=None, columns=7)),
             order="order:Q",
             tooltip=["layout:N", "part:N", alt.Tooltip("seconds:Q", format=".3f")],
         )
@@ -112,7 +113,7 @@ def schedule_chart(schedules: pd.DataFrame) -> Any:
     colours = alt.Scale(domain=["fits", "does not fit"], range=[PALETTE[0], MUTED])
     panels = {
         "step_time_s": ("Step time (s)", ".3~r"),
-        "bubble": ("Bubble", ".1~%"),
+        "bubble": ("Idle share", ".1~%"),
         "memory_high_gb": ("Upper bound on memory (GiB)", ".0f"),
     }
     charts = []

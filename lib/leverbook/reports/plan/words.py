@@ -17,6 +17,7 @@ _CAUSES = {
     "elementwise": "elementwise kernels",
     "recompute": "recomputation",
     "host": "waiting for the host",
+    "uneven stages": "waiting for the slowest stage",
     "bubble": "the pipeline's bubble",
     "optimizer": "the optimizer",
     "tensor traffic": "tensor-parallel traffic",

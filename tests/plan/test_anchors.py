@@ -1,0 +1,140 @@
+import json
+import sys
+from dataclasses import asdict
+
+import pytest
+
+from leverbook import InputError
+from leverbook.jobs import launch, load_site, load_workload
+from leverbook.loop.levers import read_catalog
+from leverbook.onnode import layer_benchmark
+from leverbook.planning import anchor_errors, calibrate, load_anchors, write_exports
+from leverbook.planning.layouts import Layout
+from leverbook.planning.shapes import Shape
+from support.plans import job_of, search_of
+
+# A stand-in for Megatron, which needs GPUs: it prints its arguments and memory as Megatron does.
+TRAIN = """
+import os, sys
+words = os.environ["MEGATRON_FLAGS"].split()
+print("  world_size ...................................... 8")
+print("  seq_length ...................................... 1024")
+if words[words.index("--micro-batch-size") + 1] == "4":
+    sys.exit("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB")
+print("[Rank 0] (after 1 iterations) memory (MB) | allocated: 1.0 | max reserved: 51200.0")
+for step in range(1, 12):
+    print(f"step {step} took 0.75")
+"""
+WORKLOAD = f"""
+command: {sys.executable} train.py
+log_pattern: 'step (?P<step>\\d+) took (?P<step_time_s>[\\d.]+)'
+"""
+
+
+@pytest.fixture(scope="module")
+def job():
+    return job_of(seq_len=2048, global_batch=32)
+
+
+def load(path, job):
+    return load_anchors([str(path)], job)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tp,mbs,step_time_s,status\n2,1,1.5,ok\n1,4,,oom\n",
+        "\ufeffMy runs;;;\r\n\r\nTP; MBS ;Step time s;Status\r\n2;1;1,5;OK\r\n1;4;;OOM\r\n;;;\r\n",
+        "tp\tmbs\tstep_time_s\tstatus\tnote\n2\t1\t1.5\t\t\n1\t4\t\toom\tsad, that\n",
+    ],
+)
+def test_a_table_needs_only_what_differs_from_the_job(tmp_path, job, text):
+    (tmp_path / "runs.csv").write_bytes(text.encode())
+    anchors, warnings = load(tmp_path / "runs.csv", job)
+    assert not warnings
+    assert list(zip(anchors.hidden, anchors.dp, anchors.status, strict=True)) == [
+        (4096, 4, "ok"),
+        (4096, 8, "oom"),
+    ]
+    assert anchors.step_time_s[0] == 1.5
+
+
+def test_a_bad_row_is_left_out_by_name_and_a_bad_table_is_refused(tmp_path, job):
+    path = tmp_path / "runs.csv"
+    path.write_text("tp,step_time_s\n2,1.5\n3,1.5\n2,fast\n")
+    anchors, warnings = load(path, job)
+    assert len(anchors) == 1
+    assert any("row 3: tp × pp × cp must divide" in warning for warning in warnings)
+    assert any("row 4: step_time_s must be a positive number" in warning for warning in warnings)
+    for text, cause in {
+        "tp,step_time_s\n3,1.5\n": "row 2: tp",
+        "tp,seconds\n2,1\n": "has no column step_time_s",
+        "tp,step_time_s\n": "no runs",
+        "tp,step_time_s\n2,1,5\n": "more cells than the header",
+        '{"format": 2}': "upgrade",
+    }.items():
+        path.write_text(text)
+        with pytest.raises(InputError, match=cause):
+            load(path, job)
+    with pytest.raises(InputError, match="holds no runs"):
+        load(tmp_path, job)
+
+
+def test_exported_levers_come_back_as_anchors_through_run_folders(tmp_path, job):
+    ranked = search_of(tmp_path, job).simulate([Layout(tp=2, sp=True), Layout(mbs=4)])
+    write_exports(job, ranked, tmp_path)
+    (tmp_path / "train.py").write_text(TRAIN)
+    (tmp_path / "workload.yaml").write_text(WORKLOAD)
+    workload = load_workload(tmp_path / "workload.yaml")
+    for lever in read_catalog(tmp_path / "levers.yaml"):
+        folder = tmp_path / "campaign" / "runs" / lever.id
+        launch(workload.changed(env=lever.env), load_site(None), folder, profile=False)
+    anchors, warnings = load(tmp_path / "campaign", job)
+    assert not warnings
+    failed, ran = (row for _, row in anchors.sort_values("tp").iterrows())
+    assert (failed.status, failed.mbs) == ("oom", 4)
+    assert (ran.tp, ran.dp, ran.seq_len, ran.step_time_s, ran.peak_mem_gb) == (2, 4, 1024, 0.75, 50)
+    errors = anchor_errors(anchors, calibrate(job, anchors)).set_index("figure").error
+    assert abs(errors["step time (s)"]) < 0.03
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"kv_heads": 2},
+        {"experts": 32, "topk": 2, "moe_ffn": 32, "shared_ffn": 32, "dense_layers": 1}
+        | {"q_rank": 32, "kv_rank": 16, "rope_dim": 8},
+    ],
+)
+def test_the_layer_benchmark_anchors_memory_anywhere_and_time_on_its_gpu(
+    tmp_path, monkeypatch, job, more
+):
+    pytest.importorskip("torch")
+    shape = Shape(layers=2, hidden=64, ffn=192, heads=4, vocab=99, **more).completed("test")
+    model, out = tmp_path / "model.json", tmp_path / "layers.json"
+    model.write_text(json.dumps({"format": 1, "seq_len": 64, **asdict(shape)}))
+    monkeypatch.setattr(sys, "argv", ["layer_benchmark", str(model), str(out), "--repeats", "1"])
+    assert layer_benchmark.main() == 0
+    stored = json.loads(out.read_text()) | {"device": "a CPU"}
+    out.write_text(json.dumps(stored))
+    anchors, (warning,) = load(out, job)
+    calibration = calibrate(job, anchors)
+    assert "anchors memory and not time" in warning
+    assert (calibration.time_anchors, calibration.memory_anchors) == (0, 8 if shape.experts else 4)
+    # What PyTorch really keeps is what the model counts, before any fit.
+    assert calibration.constants.activation_scale == pytest.approx(1, abs=0.2)
+    assert anchor_errors(anchors, calibration).error.abs().max() < 0.1
+
+
+def test_a_layer_benchmark_on_the_planned_gpu_anchors_time(tmp_path, job):
+    """The times are synthetic: 40 ms a layer where the defaults give under 10."""
+    point = {"experts": 0, "mbs": 1, "seq_len": 2048, "activation_bytes": 300_000_000}
+    stored = {"format": 1, "device": "AMD Instinct MI300X", "torch": "2.9"}
+    stored |= {"shape": asdict(job.model.shape)}
+    stored["points"] = [point | {"forward_s": 0.013, "backward_s": 0.027}]
+    (tmp_path / "layers.json").write_text(json.dumps(stored))
+    anchors, warnings = load(tmp_path / "layers.json", job)
+    calibration = calibrate(job, anchors)
+    errors = anchor_errors(anchors, calibration).set_index("figure").error
+    assert (warnings, calibration.time_anchors) == ([], 1)
+    assert abs(errors["layer time (s)"]) < 0.05

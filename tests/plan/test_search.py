@@ -1,0 +1,118 @@
+import itertools
+import json
+
+import pandas as pd
+import pytest
+
+from leverbook import InputError, project
+from leverbook.loop.levers import read_catalog
+from leverbook.planning import megatron, write_exports
+from leverbook.planning import search as search_module
+from leverbook.planning.exports import megatron_flags, primus_overrides
+from leverbook.planning.layouts import AXES, Layout
+from leverbook.planning.search import layout_of
+from leverbook.planning.tables import complete
+from support.plans import job_of, search_of
+
+
+def test_the_first_pass_holds_exactly_the_legal_layouts(tmp_path):
+    axes = {"tp": [1, 2, 3], "pp": [1, 2, 4], "cp": [1, 4], "ep": [1, 4], "mbs": [1, 4]}
+    axes |= {"schedule": ["1f1b", "interleaved", "zbv"], "vpp": [1, 2], "sp": [False, True]}
+    axes |= {"recompute": ["none", "full"], "zero": [1], "last_layers": [0], "fused_loss": [True]}
+    job = job_of("mixtral-8x7b", gpus=16, global_batch=8)
+    pins = [f"{axis}={','.join(map(str, values))}" for axis, values in axes.items()]
+    found = search_of(tmp_path, job, pins=pins).first_pass()
+    every = pd.DataFrame(itertools.product(*axes.values()), columns=list(axes))
+    legal = every[complete(every.assign(**job.columns)).problem == ""]
+    assert 50 < len(legal) < len(every)
+    assert sorted(found[list(axes)].to_numpy().tolist()) == sorted(legal.to_numpy().tolist())
+
+
+def test_finalists_fit_within_the_margin_and_project_agrees(tmp_path):
+    search = search_of(tmp_path, memory_margin=0.8)
+    layouts = search.first_pass()
+    assert not layouts.duplicated(list(AXES)).any()
+    assert 0 < layouts.fits.sum() < len(layouts)
+    ranked = search.simulate(search.finalists(layouts, 3))
+    assert ranked.step_time_s.is_monotonic_increasing
+    assert (ranked.memory_high_gb <= 0.2 * 192).all()
+    projected = project(ranked)
+    assert list(projected.memory_gb) == pytest.approx(list(ranked.memory_gb))
+    assert projected.step_time_s[0] == pytest.approx(ranked.step_time_s[0], rel=0.03)
+    assert search.memory_by_stage(ranked.iloc[0]).total.max() == pytest.approx(ranked.memory_gb[0])
+
+
+@pytest.mark.parametrize(
+    ("pins", "cause"),
+    [
+        (["tp=3"], "with tp=3 is legal .* must divide the GPUs"),
+        (["ep=2"], "1 for a dense model"),
+        (["mbs=5"], "must divide the global batch"),
+        (["pp=1", "schedule=zbv"], "needs pp above 1"),
+        (["pp=2", "schedule=zbv", "recompute=full"], "cannot recompute"),
+        (["tpp=2"], "did you mean 'tp'"),
+        (["2"], "not AXIS=VALUE"),
+        (["tp="], "whole number"),
+        (["tp=0"], "from 1 to"),
+        (["recompute=half"], "full:N"),
+    ],
+)
+def test_an_illegal_pin_is_refused_with_its_rule(tmp_path, pins, cause):
+    with pytest.raises(InputError, match=cause):
+        search_of(tmp_path, pins=pins).first_pass()
+
+
+def test_pins_survive_being_split_at_their_commas(tmp_path):
+    assert search_of(tmp_path, pins=["TP = 1", "2", "sp=true"]).pins == {"tp": [1, 2], "sp": [True]}
+
+
+def test_a_search_resumes_after_a_torn_line_and_only_for_the_same_job(tmp_path, monkeypatch):
+    first, second = Layout(pp=2), Layout(pp=4)
+    expected = search_of(tmp_path).simulate([first, second])
+    history = tmp_path / "trials.jsonl"
+    history.write_text(history.read_text()[:-40])
+    simulated, real = [], search_module.simulated_parts
+    monkeypatch.setattr(
+        search_module, "simulated_parts", lambda row, k: simulated.append(row.pp[0]) or real(row, k)
+    )
+    pd.testing.assert_frame_equal(search_of(tmp_path).simulate([first, second]), expected)
+    assert simulated == [4]
+    assert search_of(tmp_path).resumed == 2
+    assert search_of(tmp_path, job_of(gpu="H100")).resumed == 0
+    history.write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="later release"):
+        search_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(tp=2, sp=True, cp=2, zero=3, recompute="full", fused_loss=True, mbs=2),
+        Layout(ep=16, zero=3, recompute="selective"),
+        Layout(pp=4, vpp=2, schedule="interleaved", ep=4, recompute="full:3", zero=0),
+        Layout(pp=4, first_layers=7, last_layers=5),
+        Layout(pp=2, vpp=2, schedule="v-half"),
+    ],
+)
+def test_exports_read_back_as_the_same_layout(tmp_path, layout):
+    job = job_of("mixtral-8x7b", gpus=16, global_batch=64, precision="fp8")
+    row = search_of(tmp_path, job).simulate([layout]).iloc[0]
+    assert layout_of(row) == layout
+    words = megatron_flags(job, row)
+    assert (words is None) == (layout.schedule == "v-half")
+    for values in filter(None, [primus_overrides(job, row), megatron.flag_values(words or [])]):
+        arguments = megatron.Arguments(values, "exported")
+        assert megatron.read_layout(arguments) == layout
+        assert megatron.read_precision(arguments) == "fp8"
+
+
+def test_the_optimizer_reads_the_catalog_and_each_layout_replaces_the_last(tmp_path):
+    search = search_of(tmp_path)
+    unrunnable = Layout(pp=2, schedule="zb2p")
+    ranked = search.simulate([Layout(tp=2), Layout(pp=4, last_layers=5), unrunnable])
+    write_exports(search.job, ranked, tmp_path)
+    levers = read_catalog(tmp_path / "levers.yaml")
+    assert len(levers) == 2
+    assert levers[0].replaces(levers[1])
+    layout = "--pipeline-model-parallel-layout Ettttttttt|ttttttttt|ttttttttt|tttttL"
+    assert any(layout in lever.env["MEGATRON_FLAGS"] for lever in levers)
