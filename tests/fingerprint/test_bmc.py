@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from leverbook import InputError
 from leverbook.hardware.audit import Bmc, ipmi, load_profile
 from leverbook.hardware.audit.bios import read_setting
+from leverbook.hardware.audit.bmc import ask_password, close_leftover_account
 from support.bmc import PASSWORD, USER, running_bmc, vendor_pages
 
 SLOT = "4"
@@ -116,6 +119,7 @@ def test_each_node_has_its_own_bmc(serve, data, tmp_path):
         ({"user": None}, "--bmc-user or --allow-account-creation"),
         ({"address": "http://127.0.0.1"}, "not an HTTPS address"),
         ({"address": f"root:{PASSWORD}@127.0.0.1"}, "takes no credentials"),
+        ({"user": f"root:{PASSWORD}"}, "a name alone"),
         ({"ca_cert": __file__}, "give a PEM file"),
         ({}, "set BMC_PASSWORD"),
     ],
@@ -227,3 +231,28 @@ def test_only_a_read_back_counts_as_revoked(serve, fault, words):
     bmc.change(**fault)
     message = borrowing(bmc).read(["node01"]).left_enabled
     assert words in message and f"ipmitool user disable {SLOT}" in message
+
+
+def test_a_failure_to_revoke_outranks_an_interrupt(serve):
+    bmc = serve()
+    bmc.on_login = lambda: (bmc.change(refuse=[""]), os.kill(os.getpid(), signal.SIGINT))
+    reading = borrowing(bmc).read(["node01"])
+    assert "could not be confirmed" in reading.left_enabled and not reading.bioses
+    assert "may still be enabled" in close_leftover_account()
+    bmc.change(refuse=[])
+    assert close_leftover_account() is None
+    assert_revoked(bmc)
+
+
+def test_a_person_at_a_terminal_is_asked_and_nothing_is_echoed(monkeypatch):
+    monkeypatch.delenv("BMC_PASSWORD", raising=False)
+    script = f"from {ask_password.__module__} import ask_password as a; exit(len(a('me')))"
+    ours, theirs = os.openpty()
+    streams = {"stdin": theirs, "stderr": theirs, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", script], **streams) as child:
+        os.close(theirs)
+        assert os.read(ours, 99) == b"BMC password for me: "
+        os.write(ours, f"{PASSWORD}\n".encode())
+        assert os.read(ours, 99).strip() == b""
+    os.close(ours)
+    assert child.returncode == len(PASSWORD)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from leverbook import InputError
-from leverbook.hardware.health import judge_health, nodes_to_exclude
+from leverbook.hardware.health import judge_health, nodes_to_exclude, pooled
 from leverbook.hardware.nodes import read_exclude, read_platform
 from leverbook.jobs import Survey, Workload, launch, load_site
 from support import leverbook, read_result
@@ -96,12 +96,12 @@ def test_healthy_nodes_are_recorded_and_none_is_blamed(cluster, tmp_path, monkey
     monkeypatch.setenv("BMC_PASSWORD", "not-for-the-job")
     site = load_site(cluster.site(tmp_path, setup=[f"env >{tmp_path}/env"]))
     with cluster.entered(), Survey(site, None, tmp_path, exclusive=True) as survey:
-        platform, readings = survey.record(), survey.check_mounts() + survey.measure()
+        platform, readings = survey.record(), survey.check_mounts()
+        readings += pooled(survey.measure(), survey.measure())
     assert [node.host for node in platform.nodes] == NODES
     assert {node.facts["kernel"] for node in platform.nodes} == {os.uname().release}
     assert platform.alerts() == survey.warnings == survey.silent == []
-    # The three nodes share a few cores with other tests, so this asks only for the same order.
-    assert nodes_to_exclude(judge_health(readings, survey.limits, 0.7)) == {}
+    assert nodes_to_exclude(judge_health(readings, survey.limits, 0.15)) == {}
     assert "not-for-the-job" not in (tmp_path / "env").read_text()
     assert os.environ["BMC_PASSWORD"] == "not-for-the-job"
     assert cluster.run("squeue", "-h", "-t", "RUNNING") == ""

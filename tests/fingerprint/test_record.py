@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from leverbook.hardware.nodes import read_platform, this_machine
 from leverbook.hardware.nodes.node import FACTS
 from leverbook.onnode import platform_capture
+from support.amd_node import CARD, StandInNode
 from support.nodes import CPU, TUNED_KERNEL, mi300x, node, pci_device, sysfs, write_root
 
 
@@ -174,6 +175,15 @@ def test_tools_run_without_the_masks(data, tmp_path, monkeypatch):
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "9.0.10")
     found = captured(monkeypatch, tmp_path / "root", {"proc/cpuinfo": "model name: x"})
     assert picked(found, ["gpu_count", "gpu_arch"]) == {"gpu_count": 8, "gpu_arch": "gfx942"}
+
+
+def test_amd_tools_are_joined_into_one_partitioned_card(tmp_path, monkeypatch):
+    for name, value in StandInNode(tmp_path / "node", cards={CARD: "CPX"}).env.items():
+        monkeypatch.setenv(name, value)
+    found = captured(monkeypatch, tmp_path / "root", {"proc/cpuinfo": "model name: x"})
+    (card,) = (card for card in found.gpus if card.address == CARD)
+    assert (card.arch, card.compute_partition, card.partitions) == ("gfx950", "CPX", 8)
+    assert card.compute_units == 32
 
 
 def test_a_tool_that_hangs_costs_only_its_facts(tmp_path, monkeypatch):

@@ -17,7 +17,8 @@ from .probe_children import reading, run_children
 
 MIB = 1 << 20
 WINDOWS = 8
-WINDOW_S = 0.15
+# For each NUMA node, and for all of them where every L3 cache is one.
+COPY_S, ALL_COPIES_S = 1.2, 12
 # STREAM's rule: an array is four times the cache that it could otherwise sit in.
 CACHES_PER_ARRAY = 4
 ARRAY_LIMITS = (32 * MIB, 512 * MIB)
@@ -63,7 +64,7 @@ def _array_bytes(cpus: list[int]) -> int:
     return min(max(CACHES_PER_ARRAY * cache // sharers, ARRAY_LIMITS[0]), ARRAY_LIMITS[1])
 
 
-def _copy(cpu: int, size: int, ready: mmap.mmap, seat: int) -> Iterator[list[float]]:
+def _copy(cpu: int, size: int, copy_s: float, ready: mmap.mmap, seat: int) -> Iterator[list[float]]:
     """Copy an array over and over, and yield the times at which each copy ended."""
     try:
         os.sched_setaffinity(0, {cpu})
@@ -77,7 +78,7 @@ def _copy(cpu: int, size: int, ready: mmap.mmap, seat: int) -> Iterator[list[flo
     while ready.find(b"\0", 0) >= 0 and time.monotonic() < give_up:
         time.sleep(0.002)
     ends = [time.monotonic()]
-    while ends[-1] - ends[0] < WINDOWS * WINDOW_S:
+    while ends[-1] - ends[0] < copy_s:
         target[:] = source
         ends.append(time.monotonic())
     yield ends
@@ -106,9 +107,13 @@ def bandwidths(timelines: list[list[float]], size: int) -> list[float]:
 
 def probe_memory() -> Iterator[dict[str, Any]]:
     model = re.search(r"model name\s*: *(.*)", _read("proc/cpuinfo"))
-    for node, cpus in cores_by_numa_node().items():
+    layout = cores_by_numa_node()
+    copy_s = min(COPY_S, ALL_COPIES_S / len(layout))
+    for node, cpus in layout.items():
         size, ready = _array_bytes(cpus), mmap.mmap(-1, len(cpus))
-        tasks: list[Any] = [partial(_copy, cpu, size, ready, n) for n, cpu in enumerate(cpus)]
+        tasks: list[Any] = [
+            partial(_copy, cpu, size, copy_s, ready, n) for n, cpu in enumerate(cpus)
+        ]
         outcomes = run_children(tasks, MEMORY_TIMEOUT_S)
         error = next((outcome.error for outcome in outcomes if outcome.error), None)
         samples = [] if error else bandwidths([outcome.values[0] for outcome in outcomes], size)

@@ -44,6 +44,9 @@ class BiosReading:
 
 def ask_password(user: str) -> str:
     """Return the password from the environment, or from a person if one is there."""
+    if ":" in user:
+        # Not repeated, since curl's habit puts a password there.
+        raise InputError(f"--bmc-user takes a name alone; set {PASSWORD_VARIABLE}.")
     if password := os.environ.get(PASSWORD_VARIABLE):
         return password
     try:

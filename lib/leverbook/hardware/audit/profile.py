@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,7 +69,7 @@ def load_profile(name_or_path: str) -> Profile:
     if file.extends is None:
         catalog = shipped("parameters", "audit", "knobs.yaml")
         base = Profile("", convert(_read(catalog)["knobs"], dict[str, Knob], str(catalog)), {})
-    elif file.extends in ours:
+    elif file.extends.lower() in ours:
         base = load_profile(file.extends)
     else:
         raise InputError(f"{path}: cannot extend '{file.extends}'; {suggest(file.extends, ours)}")
@@ -100,7 +100,7 @@ def _taught(knob: Knob, more: _Synonyms) -> Knob:
         name: knob.values.get(name, []) + more.values.get(name, [])
         for name in knob.values | more.values
     }
-    return Knob(**vars(knob) | {"bios": more.bios + knob.bios, "values": values})
+    return replace(knob, bios=more.bios + knob.bios, values=values)
 
 
 def _wanted(knob: Knob, value: str, where: str) -> str:

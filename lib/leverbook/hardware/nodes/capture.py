@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 class Unknown(Exception):
@@ -40,8 +42,14 @@ class Capture:
     def matching(self, pattern: str) -> dict[str, str]:
         """Return the text of each file that fits `pattern`, by what its first `*` stood for."""
         expression = re.compile("([^/]+)".join(map(re.escape, pattern.split("*"))))
-        found = ((expression.fullmatch(path), text.strip()) for path, text in self.files.items())
+        start = pattern.partition("*")[0]
+        near = self._paths[bisect(self._paths, start) : bisect(self._paths, start + "\uffff")]
+        found = ((expression.fullmatch(path), self.get(path)) for path in near)
         return {match[1]: text for match, text in found if match and text}
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted(self.files)
 
 
 def pairs(text: str, separator: str = ":") -> dict[str, str]:
