@@ -33,6 +33,8 @@ def not_in_effect(
             problems.append(f"Neither the command nor the environment uses the setting {name}.")
         variables |= {key: workload["env"][key] for key in workload["env_from"].get(name, [])}
     for journal in journals:
+        if settings and journal.last("launched").get("argv") not in (None, workload["command"]):
+            return [*problems, f"Rank {journal.rank} was started with another command."]
         if differences := list(_differences(journal, variables, hook)):
             return problems + differences
     return problems

@@ -78,7 +78,7 @@ def by_state(status: JobStatus, log: str) -> Failure | None:
     if status.state not in _BY_STATE:
         return None
     blame, cause, message = _BY_STATE[status.state]
-    nodes = status.failed_nodes or re.findall(r"Node failure on ([\w.-]+)", log)
+    nodes = status.failed_nodes or sorted(set(re.findall(r"Node failure on ([\w.-]+)", log)))
     if blame == "node" and nodes:
         return Failure(blame, cause, f"{collect_hosts(nodes)} failed under the job.", nodes, log)
     return Failure(blame, cause, message, excerpt=log)

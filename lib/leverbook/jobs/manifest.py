@@ -47,7 +47,7 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
     request = requests.run_request(plan, escorts)
     preflight.check_files(plan, request)
     values = requests.placeholder_values(workload, site, plan.folder)
-    hidden = {**os.environ, **workload.settings, **request["env"]}
+    hidden = {**os.environ, **request["env"]}
     traces = workload.traces and placeholders.fill(workload.traces, values)
     needs_gpu = workload.device == "gpu" or (workload.device == "auto" and site.gpus_per_node > 0)
     asked = json.dumps(plain([workload, site, profile]), sort_keys=True)

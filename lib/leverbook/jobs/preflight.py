@@ -46,12 +46,7 @@ def check_files(plan: RunPlan, request: Mapping[str, Any]) -> None:
     for hook in workload.hooks:
         if not hook.is_file():
             raise InputError(f"{workload.path}: the hook {hook} does not exist; correct 'hook'.")
-    if container := site.container:
-        for key, path in (("image", container.image), ("overlay", container.overlay)):
-            if path and path[0] == "/" and not os.path.exists(path):
-                raise InputError(
-                    f"{site.source}: {path} does not exist; correct 'container.{key}'."
-                )
+    if site.container:
         return
     script = argv[1] if len(argv) > 1 and "python" in os.path.basename(argv[0]) else ""
     is_relative_script = script.endswith(".py") and not os.path.isabs(script)
@@ -75,7 +70,7 @@ def advice(plan: RunPlan, request: Mapping[str, Any]) -> list[str]:
     workload, site, warnings = plan.workload, plan.site, []
     if workload.nodes > 1 and not plan.uses_slurm:
         warnings.append(
-            f"With no cluster, the ranks of all {workload.nodes} nodes share this machine, "
+            "With no cluster, the ranks of every node share this machine, "
             "so the figures say nothing about a network."
         )
     if request["env"].get("LD_LIBRARY_PATH"):
@@ -113,6 +108,10 @@ def check_ranks(plan: RunPlan) -> None:
 def check_nodes(need: Need) -> None:
     """SLURM accepts a job that can never start, and keeps it in the queue."""
     workload, site = need.workload, need.site
+    for key in ("image", "overlay"):
+        path = getattr(site.container, key, None)
+        if path and os.path.isabs(path) and not os.path.exists(path):
+            raise InputError(f"{site.source}: {path} does not exist; correct 'container.{key}'.")
     if need.kind == "salloc" and len(need.own_hosts()) < workload.nodes:
         raise InputError(
             f"{workload.path}: needs {workload.nodes} nodes, and the allocation that you are in "

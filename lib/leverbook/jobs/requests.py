@@ -17,11 +17,11 @@ from leverbook.jobs.companions import Companion, RunPlan
 from leverbook.jobs.durations import seconds
 from leverbook.jobs.site import Site, split_flags
 from leverbook.jobs.workload import Profile, Workload
-from leverbook.onnode.records import public_command, public_values
+from leverbook.onnode.records import public_command, public_values, secrets_of
 
 PROFILED_RANKS = 8
 # After a profile, while its ranks write their traces and the others wait.
-SETTLING_STEPS = 2
+SETTLING_STEPS = 1
 
 
 def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
@@ -63,6 +63,9 @@ def run_request(plan: RunPlan, companions: Sequence[Companion]) -> dict[str, Any
     per_node = workload.ranks // nodes
     tasks_per_node = 1 if workload.uses_torchrun else per_node
     added = {name: value for one in companions for name, value in one.env.items()}
+    # Under such a name, a secret setting is hidden wherever the job records what it was given.
+    for number, secret in enumerate(secrets_of(values)):
+        added[f"LEVERBOOK_SECRET_{number}"] = secret
     readable = [plan.code, *(hook.parent for hook in workload.hooks)]
     readable += [Path(path) for one in companions for path in one.binds]
     return {

@@ -21,6 +21,7 @@ from .tasks import GRACE_SECONDS, Tasks, free_port
 POLL_SECONDS = 0.05
 # Enough to copy an overlay and start the companions.
 ESCORT_SECONDS = 900
+SCANCEL_SECONDS = 30
 BROKEN_NODES = 42
 
 
@@ -39,10 +40,11 @@ class Holder:
                 if code is not None:
                     return code
                 idle_since = time.monotonic()
-            elif (idle := time.monotonic() - idle_since) > idle_seconds:
+                continue
+            idle = time.monotonic() - idle_since
+            if idle > (SCANCEL_SECONDS if self._is_told("cancel") else idle_seconds):
                 break
-            else:
-                time.sleep(min(1.0, POLL_SECONDS + idle / 20))
+            time.sleep(min(1.0, POLL_SECONDS + idle / 20))
         return 128 + signal.SIGTERM if self.is_signalled else 0
 
     def _is_told(self, order: str) -> bool:
@@ -91,8 +93,8 @@ class Holder:
     def _run(
         self, request: dict[str, Any], path: str, outcome: dict[str, Any], log: IO[bytes]
     ) -> None:
-        hosts = outcome["nodes"]
-        escorts = Tasks("escort", path, hosts, 1, self._flags(request, "node_flags"), log, "", True)
+        hosts, flags = outcome["nodes"], self._flags(request, "node_flags")
+        escorts = Tasks("escort", path, hosts, 1, flags, log, talks=True)
         try:
             silent = self._hear(escorts, outcome, "ready", ESCORT_SECONDS)
             if ending := self._interruption():

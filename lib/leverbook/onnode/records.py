@@ -50,7 +50,7 @@ def note(run_folder: str, rank: object, event: str, **fields: Any) -> None:
 
 def public_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return variables or settings with whatever looks like a secret hidden."""
-    secrets = _secrets_of(values)
+    secrets = secrets_of(values)
     return {
         name: HIDDEN if value and _SECRET_NAME.search(name) else value and _scrub(value, secrets)
         for name, value in sorted(values.items())
@@ -60,7 +60,7 @@ def public_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def public_command(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
     """Return a command without the secrets among `values` or after flags like `--api-key`."""
-    secrets, shown = _secrets_of(values), []
+    secrets, shown = secrets_of(values), []
     for previous, word in zip(["", *argv], argv):
         name, equals, _ = word.partition("=")
         follows_flag = previous.startswith("-") and "=" not in previous and word[:1] != "-"
@@ -75,10 +75,10 @@ def public_command(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
 
 def scrub(text: str) -> str:
     """Return a piece of a log without the secrets of this process's environment."""
-    return _scrub(text, _secrets_of(os.environ))
+    return _scrub(text, secrets_of(os.environ))
 
 
-def _secrets_of(values: Mapping[str, Any]) -> list[str]:
+def secrets_of(values: Mapping[str, Any]) -> list[str]:
     # A short value, such as "1", also occurs where it is no secret.
     return [v for name, v in values.items() if v and len(v) >= 8 and _SECRET_NAME.search(name)]
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import platform
-import sys
 from typing import Any
 
 from .inject import fail, give_up
-from .records import host_name, note, public_command, public_values
+from .records import host_name, note, public_values
 from .timer import StepTimer
 
 
@@ -130,7 +129,6 @@ class Watch:
             host=host_name(),
             world_size=world,
             local_rank=int(env.get("LOCAL_RANK", 0)),
-            argv=public_command(sys.argv, env),
             env=public_values(env),
             hooks=self.hooks_run,
             versions={

@@ -9,7 +9,7 @@ from leverbook.reports.launch.charts import (
 )
 from leverbook.reports.launch.summary import (
     describe_job,
-    duration,
+    explain_unknown,
     figure_tiles,
     run_points,
     run_summary,
@@ -18,9 +18,9 @@ from leverbook.reports.launch.summary import (
 
 __all__ = [
     "describe_job",
-    "duration",
     "efficiency_chart",
     "epoch_loss_chart",
+    "explain_unknown",
     "figure_tiles",
     "loss_chart",
     "run_points",

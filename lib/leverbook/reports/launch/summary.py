@@ -23,6 +23,12 @@ _BLAMES = {
     "instrumentation": ("Leverbook's instrumentation failed,", "not the workload."),
     "refused": ("The run was refused", "before the workload began."),
 }
+_FIGURES = {
+    "step_time_s": "The step time",
+    "samples_per_s": "The throughput",
+    "epoch_time_s": "The epoch time",
+    "final_loss": "The final loss",
+}
 _KINDS = {
     "weak": "Weak scaling",
     "strong": "Strong scaling",
@@ -83,6 +89,10 @@ def figure_tiles(foms: Mapping[str, float | None]) -> dict[str, str | None]:
         "mean GPU power, summed": number("mean_power_w", " W"),
         "energy a sample": number("energy_per_sample_j", " J"),
     }
+
+
+def explain_unknown(run: Run) -> list[str]:
+    return [f"{_FIGURES[name]} is unknown: {reason}." for name, reason in run.unknown.items()]
 
 
 def describe_job(run: Run) -> pd.DataFrame:

@@ -1,0 +1,157 @@
+"""SLURM's answers that a test cluster does not give on demand, from stand-ins for its commands."""
+
+import os
+
+import pytest
+
+from leverbook import jobs
+from leverbook.jobs import holding, slurm
+from support.workloads import run_script
+
+NODES = "n1|batch*|up|1:00:00|idle|8|gpu:mi300x:8(S:0-1)|none"
+PURGED = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
+DISABLED = "echo 'Slurm accounting storage is disabled' >&2; exit 1"
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    """Put shell bodies on PATH. In them, $name is the job's name and `calls` counts the calls."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setattr(holding, "FIRST_POLL_SECONDS", 0.01)
+    prelude = f"""#!/bin/bash
+        echo "$*" >>"$0.calls"; calls=$(wc -l <"$0.calls")
+        name=$(grep -soh 'leverbook-[0-9a-f]*' {folder}/sbatch.calls | tail -1)
+    """
+
+    def install(**bodies):
+        defaults = {"sinfo": f"echo '{NODES}'", "sbatch": "echo 7", "scancel": ""}
+        for name, body in (defaults | {"squeue": PURGED, "sacct": DISABLED} | bodies).items():
+            (folder / name).write_text(f"{prelude}\n{body}\n")
+            (folder / name).chmod(0o755)
+        (tmp_path / "site.yaml").write_text("resubmits: 0")
+        return lambda name: (folder / f"{name}.calls").read_text().splitlines()
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("12\n", ("12", None)),
+        ("12;alpha\n", ("12", "alpha")),
+        ("sbatch: 3 projects\n2024\nbalance: 100\n12\nthank you\n", ("12", None)),
+        ("Submitted batch job 12\n", ("12", None)),
+        ("welcome\n", None),
+    ],
+)
+def test_the_id_is_found_among_a_sites_own_lines(text, expected):
+    assert slurm.parse_submission(text) == expected
+
+
+def test_real_accounting_rows(data):
+    rows = [line.split("|") for line in (data / "slurm/sacct.txt").read_text().splitlines()]
+    text = "\n".join("|".join([*row[:3], row[6]]) for row in rows if len(row) == 9)
+    assert slurm.parse_status(text, "cancel") == slurm.JobStatus(
+        "CANCELLED", "6", ["node01", "node02"]
+    )
+    assert slurm.parse_status(text, "pending").nodes == []
+    assert slurm.parse_status(text, "exit42").state == "FAILED"
+
+
+def test_odd_ids_states_and_host_lists():
+    status = slurm.parse_status("12_[3-9%2]|a|CANCELLED+|x7,gpu[008-010],r[1-2]n[01-02]", "a")
+    assert (status.job_id, status.state, status.has_ended) == ("12_[3-9%2]", "CANCELLED", True)
+    assert status.nodes[:5] == ["x7", "gpu008", "gpu009", "gpu010", "r1n01"]
+    assert not slurm.parse_status("12+0|a|SOME_NEW_STATE|", "a").has_ended
+
+
+def test_typed_gpus_are_counted():
+    assert slurm.parse_nodes(NODES)[0].gpus == 8
+
+
+@pytest.mark.parametrize(
+    ("state", "blame", "cause"),
+    [
+        ("CANCELLED by 1000", "scheduler", "cancelled"),
+        ("TIMEOUT", "scheduler", "time_limit"),
+        ("DEADLINE", "scheduler", "time_limit"),
+        ("PREEMPTED", "scheduler", "preempted"),
+        ("OUT_OF_MEMORY", "workload", "out_of_memory"),
+        ("NODE_FAIL", "node", "node_failure"),
+        ("BOOT_FAIL", "node", "node_failure"),
+    ],
+)
+def test_lagging_accounting_is_awaited_and_nothing_is_submitted_twice(
+    tmp_path, commands, state, blame, cause
+):
+    sacct = f"""
+        if ((calls < 3)); then echo 'sacct: error: Problem talking to the database' >&2; exit 1
+        elif ((calls < 5)); then :
+        elif ((calls < 7)); then echo "7|$name|RUNNING|n1"
+        else echo "7|$name|{state}|n1"; fi
+    """
+    calls = commands(sacct=sacct, sbatch="echo '7;alpha'")
+    run = run_script(tmp_path, site=tmp_path / "site.yaml")
+    assert (run.state, run.job_id) == (state.split()[0], "7")
+    assert (run.failure.blame, run.failure.cause) == (blame, cause)
+    assert len(calls("sbatch")) == 1
+    assert all("--clusters=alpha" in call for call in calls("sacct") + calls("squeue"))
+
+
+def test_the_completion_log_answers_where_there_is_no_database(tmp_path, commands):
+    commands(sacct=f'[ "$1" = -c ] && echo "7|$name|TIMEOUT|n1" || {{ {DISABLED}; }}')
+    assert run_script(tmp_path, site=tmp_path / "site.yaml").state == "TIMEOUT"
+
+
+def test_a_purged_job_with_no_accounting_is_read_from_its_own_log(tmp_path, commands):
+    line = (
+        "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
+    )
+    commands(sbatch=f"echo '{line}' >job.log; echo 7")
+    assert run_script(tmp_path, site=tmp_path / "site.yaml").state == "TIMEOUT"
+
+
+def test_an_sbatch_that_timed_out_is_looked_up_by_name(tmp_path, commands):
+    calls = commands(
+        sbatch="echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1",
+        squeue='((calls > 2)) && echo "9|$name|PREEMPTED|n1|None"; true',
+    )
+    run = run_script(tmp_path, site=tmp_path / "site.yaml")
+    assert (run.job_id, run.state, len(calls("sbatch"))) == ("9", "PREEMPTED", 1)
+
+
+def test_a_silent_scheduler_is_never_taken_for_a_failed_job(tmp_path, commands, monkeypatch):
+    monkeypatch.setitem(holding.PATIENCE_SECONDS, slurm.UNKNOWN, 0.3)
+    calls = commands(squeue="echo 'Unable to contact slurm controller' >&2; exit 1")
+    run = run_script(tmp_path, site=tmp_path / "site.yaml")
+    assert (run.failure.cause, len(calls("sbatch"))) == ("lost", 1)
+
+
+def test_a_job_that_can_never_start_is_cancelled(tmp_path, commands):
+    calls = commands(squeue='echo "7|$name|PENDING||QOSMaxWallDurationPerJobLimit"')
+    run = run_script(tmp_path, site=tmp_path / "site.yaml")
+    assert "QOSMaxWallDurationPerJobLimit" in run.failure.message
+    assert len(calls("scancel")) == 1
+
+
+def test_hours_in_the_queue_cost_one_question_a_minute(tmp_path, commands, monkeypatch):
+    commands()
+    clock, asked = [0.0], []
+
+    def status(name, job_id, cluster):
+        asked.append(clock[0])
+        return slurm.JobStatus("PENDING" if clock[0] < 7200 else "CANCELLED", job_id)
+
+    class Time:
+        time = monotonic = staticmethod(lambda: clock[0])
+        sleep = staticmethod(lambda seconds: clock.__setitem__(0, clock[0] + seconds))
+
+    monkeypatch.setattr(holding, "time", Time)
+    monkeypatch.setattr(holding, "FIRST_POLL_SECONDS", 2.0)
+    monkeypatch.setattr(slurm, "status", status)
+    site = jobs.load_site(tmp_path / "site.yaml")
+    with pytest.raises(jobs.AllocationError):
+        jobs.allocate(jobs.Workload("true"), site, tmp_path / "job").wait()
+    assert len(asked) < 120 + 10
