@@ -96,9 +96,7 @@ def main() -> None:
             row("leverbook analyze, 3.5 GB", huge_analyze, analyze, "11 x 350 MB, 2.5 GiB"),
         ],
     )
-    print(
-        f"Explore: {opening_s:.2f} s to open, {slowest_s:.2f} s for the slowest change (target 1 s)."
-    )
+    print(f"Explore: {opening_s:.2f} s to open, {slowest_s:.2f} s at most a change (target 1 s).")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from leverbook.errors import InputError
 from leverbook.files import cache_folder
+from leverbook.schema import convert
 
 T = TypeVar("T")
 
@@ -118,6 +119,8 @@ class Executor:
                 if scheduler == "slurm":
                     scheduler = stack.enter_context(self._slurm_cluster(files))
                 client = stack.enter_context(Client(scheduler, timeout=_CONNECT_SECONDS))
+            except InputError:
+                raise
             except (OSError, RuntimeError, TypeError, ValueError) as error:
                 cause = " ".join(str(error.__cause__ or error).split())
                 raise InputError(
@@ -131,6 +134,8 @@ class Executor:
 
         workers = min(self.workers or DEFAULT_SLURM_WORKERS, files)
         settings = {"cores": 1, "memory": "4GiB", "job_name": "leverbook", **self.slurm}
+        for name in settings.keys() & {"cores", "processes", "job_cpu", "death_timeout"}:
+            settings[name] = convert(settings[name], int, "the parameter slurm", name)
         settings.setdefault("log_directory", str(cache_folder("dask-logs")))
         settings["scheduler_options"] = {"dashboard_address": None, "dashboard": False} | dict(
             settings.get("scheduler_options", {})

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec import Raw, Struct, field
 
-from leverbook.traces.raw import Scan, lost_times, overruns, to_ns
+from leverbook.traces.raw import Scan, durations_to_ns, lost_times, overruns, to_ns
 
 _ABSENT = Raw(b"null")
 _ROLES = {
@@ -52,7 +52,7 @@ class _Event(Struct, gc=False):
     pid: int | str | float | None = None
     tid: int | str | float | None = None
     ts: Raw = _ABSENT
-    dur: Raw = _ABSENT
+    dur: Any = None
     args: _Args | None = None
 
 
@@ -118,7 +118,7 @@ def read_events(path: Path, modelled_ops: Collection[str]) -> Events:
             for s in spans
         ]
         columns[0].append(to_ns([span.ts for span in spans]))
-        columns[1].append(to_ns([span.dur for span in spans]))
+        columns[1].append(durations_to_ns([span.dur for span in spans]))
         columns[2].append(_ids([(span.args or no_args).correlation or 0 for span in spans]))
         columns[3].append(np.array(labels, np.int64))
     start, duration, correlation, label = (np.concatenate(columns.pop(0)) for _ in range(4))

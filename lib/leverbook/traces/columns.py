@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec import Raw, Struct, field
 
-from leverbook.traces.raw import to_ns
+from leverbook.traces.raw import durations_to_ns, to_ns
 
 _NULL = Raw(b"null")
 
@@ -49,7 +49,7 @@ class Event(Struct, gc=False):
     pid: int | str | float | None = None
     tid: int | str | float | None = None
     ts: Raw = _NULL
-    dur: Raw = _NULL
+    dur: Any = None
     args: Args | None = None
 
 
@@ -123,7 +123,7 @@ class Columns:
             self._parts[table, column].append(values)
 
         keep("start", to_ns([span.ts for span in spans]))
-        keep("duration", to_ns([span.dur for span in spans]))
+        keep("duration", durations_to_ns([span.dur for span in spans]))
         keep("name", self.names[table].encode([span.name for span in spans]))
         keep("track", self._tracks(spans))
         if table in ("frames", "recording"):

@@ -94,12 +94,14 @@ class StepGraph:
     def pace_ns(self, without: str = "", kept: np.ndarray | float = 1.0) -> float:
         """Replay with one kind of host time gone, or each node's length times `kept`."""
         gone = self.host_time.get(without) if without != "host_sync" else None
-        times = np.append(self.issued, self.host_window[1])
+        times = np.append(self.issued, self.host_window)
         if gone:
-            times = times - gone.within(np.full(len(times), self.host_window[0]), times)
+            times = times - gone.within(
+                np.full(len(times), min(self.window[0], self.host_window[0])), times
+            )
         ends = [0.0] * (len(self.issued) + 1)
         host_shift = 0.0
-        columns = (times[:-1], self.waits, self.floor, self.lag, (self.end - self.start) * kept)
+        columns = (times[:-2], self.waits, self.floor, self.lag, (self.end - self.start) * kept)
         nodes = zip(
             *(c.tolist() for c in (*columns, self.row < 0, self.start - self.issued)), strict=True
         )
@@ -110,7 +112,7 @@ class StepGraph:
                 host_shift += (0 if without == "host_sync" else ends[node] - issued) - blocked
         gpu_ns = np.array(ends[:-1])[self.row >= 0].max() - self.window[0]
         # A host that starts ahead cannot stay ahead if its own step is the longer one.
-        host_ns = min(times[-1] + host_shift - self.host_window[0], self.window[1] - self.window[0])
+        host_ns = min(times[-1] + host_shift - times[-2], self.window[1] - self.window[0])
         return max(gpu_ns, host_ns) / self.step_count
 
     def path_ns(self) -> dict[str, int]:

@@ -17,6 +17,7 @@ _NOT_USERS = (
     r"|^(threading|contextlib|typing|queue|selectors|runpy)\.py"
 )
 ROWS_KEPT = 200
+_SLICE_NS, _MAX_SLICES = 500_000, 32
 
 
 def find_culprits(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
@@ -31,12 +32,13 @@ def find_culprits(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
         elif kind == "host_sync":
             op, frame = _syncers(trace, activity["row"].to_numpy()[chosen])
         else:
+            start, end = _sliced(start, end)
             op, frame = _bystanders(trace, kind, start, end)
         table = {"kind": kind, "op": op, "thread": frame[0], "from": frame[1], "to": frame[2]}
         tables.append(pd.DataFrame(table | {"stack": frame[3], "ms": (end - start) / NS_PER_MS}))
     pieces = pd.concat(tables, ignore_index=True)
     pieces["frame"] = _frames(trace, pieces, main)
-    grouped = pieces.groupby(["kind", "op", "frame"], sort=False)["ms"].agg(ms="sum", gaps="size")
+    grouped = pieces.groupby(["kind", "op", "frame"], sort=False)["ms"].sum()
     return grouped.reset_index().nlargest(ROWS_KEPT, "ms")
 
 
@@ -77,6 +79,17 @@ def _dispatchers(
     call = np.append(np.full(len(ops), -1), calls)[owner]
     names = np.where(op >= 0, names_at(trace.ops, op), names_at(trace.calls, call))
     return start, end, names, (thread[owner], start, end, pick(trace.ops["stack"], op))
+
+
+def _sliced(start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cut long gaps up, since the host may do several things in one."""
+    counts = np.clip((end - start) // _SLICE_NS, 1, _MAX_SLICES)
+    owner = np.repeat(np.arange(len(start)), counts)
+    place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    length = (end - start)[owner]
+    return start[owner] + length * place // counts[owner], start[owner] + length * (
+        place + 1
+    ) // counts[owner]
 
 
 def _bystanders(

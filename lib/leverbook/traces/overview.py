@@ -69,7 +69,7 @@ def step_table(recording: Recording) -> pd.DataFrame:
 def idle_table(recording: Recording) -> pd.DataFrame:
     """Return idle time by kind, op and Python frame."""
     return _with_share(
-        recording, _averaged(recording, "idle", ["kind", "op", "frame"], ["ms", "gaps"]), "ms"
+        recording, _averaged(recording, "idle", ["kind", "op", "frame"], ["ms"]), "ms"
     )
 
 

@@ -136,7 +136,7 @@ def _find_traces(folder: Path, recording: Recording) -> list[Path]:
         traces = []
         for path in (entry for entry in entries if not entry.is_dir()):
             try:
-                Scan(path, dict, 2**16).check_start()
+                Scan(path, dict).check_start()
                 traces.append(path)
             except InputError as refusal:
                 _skip(recording, path, refusal)

@@ -17,7 +17,7 @@ _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _NO_VALUE = re.compile(rb"(%b)|:\s*(?=[,}])" % _STRING)
 _NOT_A_NUMBER = re.compile(rb"(%b)|[-+]?\b(?:inf(?:inity)?|nan(?:\(\w*\))?)(?!\w)" % _STRING, re.I)
 _SPARE_COMMA = re.compile(rb"(%b)|,\s*(?=[,}\]])" % _STRING)
-_ARGS = re.compile(rb',\s*"args"\s*:')
+_ARGS = re.compile(rb'"args"\s*:\s*\{.*\}(?=.*\})', re.S)
 _CORRELATION = re.compile(rb'"correlation"\s*:\s*(\d+)\s*[,}]')
 
 
@@ -57,11 +57,12 @@ def _escape_other_text(event: bytes) -> bytes:
 
 def _drop_args(event: bytes) -> bytes:
     """Keep the times and the link to the launch of an event whose arguments are beyond repair."""
-    if not (args := _ARGS.search(event)) or b'"ph"' in event[args.end() :]:
+    # Two events run together must not lend each other their fields.
+    if not (args := _ARGS.search(event)) or b'"ts"' in args[0]:
         return event
-    correlation = _CORRELATION.search(event, args.end())
-    kept = b', "args": {"correlation": %b}' % correlation[1] if correlation else b""
-    return event[: args.start()] + kept + b"}"
+    correlation = _CORRELATION.search(args[0])
+    kept = b'"args": {"correlation": %b}' % (correlation[1] if correlation else b"null")
+    return event[: args.start()] + kept + event[args.end() :]
 
 
 _MENDERS = (

@@ -23,7 +23,8 @@ from leverbook.traces.raw.source import read_pieces
 
 Event = TypeVar("Event")
 
-PIECE_BYTES = 2**19
+# Small enough for a piece's events to stay in the processor's cache.
+PIECE_BYTES = 2**16
 # The most that one event, or the text before or after the events, may take.
 MAX_PART_BYTES = 64 * 2**20
 # Larger damaged events are dropped unmended: the patterns that mend are not linear in time.
@@ -33,6 +34,7 @@ _HEADER_KEYS = ("deviceProperties", "distributedInfo", "baseTimeNanoseconds", "h
 
 _EVENT_LIST = re.compile(rb'"traceEvents"\s*:\s*\[')
 _EVENT_START = re.compile(rb'\{\s*"(?:%b"\s*:|[^"{}]{1,40}"\s*:[^{}]{0,200}"ph"\s*:)' % EVENT_KEYS)
+_SURELY_EVENT = re.compile(rb'\{(?=[^{}]*"ph"\s*:)(?=[^{}]*"ts"\s*:)')
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
 _AT_BYTE = re.compile(r"\(byte (\d+)\)")
 _SEPARATORS = b" \t\r\n,"
@@ -65,23 +67,16 @@ class Scan(Generic[Event]):
         pieces = read_pieces(self.path, self._piece_bytes, self.damage)
         try:
             head, text = self._find_events(pieces)
-            wanted_bytes = 0
-            for piece in pieces:
-                text += piece
-                if len(text) < wanted_bytes:
-                    continue
-                cut = _last_start(text)
-                events, rest = self._decode_piece(text[:cut], is_last=False)
+            while True:
+                text += (more := _more(pieces, text))
+                cut = _last_start(text) if more else len(text)
+                events, rest = self._decode_piece(text[:cut], is_last=not more)
                 text = rest + text[cut:]
                 yield events
-                if self._tail is not None:
-                    self._tail = self._read_tail(self._tail + text, pieces)
+                if self._tail is None and more:
+                    self._check_size(text, "an event")
+                elif self._tail is None or not (text := self._read_tail(self._tail + text, pieces)):
                     break
-                self._check_size(text, "an event")
-                # Looking again only once the text has doubled keeps a huge event linear.
-                wanted_bytes = min(2 * len(text), MAX_PART_BYTES)
-            else:
-                yield self._decode_piece(text, is_last=True)[0]
             self._read_header(head)
         except RecursionError:
             raise InputError(
@@ -96,8 +91,8 @@ class Scan(Generic[Event]):
     def _find_events(self, pieces: Iterator[bytes]) -> tuple[bytes, bytes]:
         """Return the text before the list of events, and what has been read of the list."""
         text, searched = b"", 0
-        for piece in pieces:
-            text += piece
+        while more := _more(pieces, text):
+            text += more
             if not searched:
                 if codecs.BOM_UTF8.startswith(text):
                     continue
@@ -153,9 +148,11 @@ class Scan(Generic[Event]):
             return None
         except msgspec.DecodeError as error:
             message = str(error)
-        if "truncated" in message:
+        at, list_ended = _AT_BYTE.search(message), "trailing characters" in message
+        # An error at the bracket that we added also means that the text stops short.
+        if "truncated" in message or (at and not list_ended and int(at[1]) >= len(wrapped) - 1):
             raise _Unfinished
-        if "trailing characters" not in message or not (at := _AT_BYTE.search(message)):
+        if not (at and list_ended):
             return None
         end = wrapped.rindex(b"]", 0, int(at[1]) - 1) + 1
         tail = wrapped[end:-1] + text[len(text.rstrip(_SEPARATORS)) :]
@@ -175,12 +172,19 @@ class Scan(Generic[Event]):
         while start < len(text) and self._tail is None:
             singly = start < singly_until
             end = _next_start(text, start + (1 if singly else _BATCH_BYTES))
-            found, reached = self._decode_onwards(text, start, end)
+            try:
+                found, reached = self._decode_onwards(text, start, end)
+            except _Unfinished:
+                if singly:
+                    return (
+                        (events + self._mend(text[start:], True), b"")
+                        if is_last
+                        else (events, text[start:])
+                    )
+                found = None
             if found is None and not singly:
                 singly_until = end
                 continue
-            if found is None and reached == len(text) + 1 and not is_last:
-                return events, text[start:]
             if found is None:
                 found, reached = self._mend(text[start:end], is_last and end == len(text)), end
             events += found
@@ -190,14 +194,16 @@ class Scan(Generic[Event]):
         return events, b""
 
     def _decode_onwards(self, text: bytes, start: int, end: int) -> tuple[list[Event] | None, int]:
-        """Decode up to `end`, or further if that cuts an event. Past the text: it ran out."""
+        """Decode up to `end`, or further if what looked like an event's start there is not one."""
         while True:
             try:
                 return self._decode(text[start:end]), end
             except _Unfinished:
                 if end == len(text):
-                    return None, len(text) + 1
-                end = _next_start(text, end + 1)
+                    raise
+                if _SURELY_EVENT.match(text, end):
+                    return None, end
+                end = _next_start(text, end + 1 + (end - start) // 64)
 
     def _mend(self, event: bytes, ends_file: bool) -> list[Event]:
         if len(event) <= _MAX_MENDED_BYTES:
@@ -219,17 +225,22 @@ class Scan(Generic[Event]):
         return []
 
     def _read_tail(self, tail: bytes, pieces: Iterator[bytes]) -> bytes:
-        for piece in pieces:
-            tail += piece
+        """Keep what follows the events. If events go on, a stray bracket misled us: return them."""
+        while not (event := _SURELY_EVENT.search(tail)) and (more := _more(pieces, tail)):
+            tail += more
             self._check_size(tail, "the text after the events")
-        return tail
+        if event and not _EVENT_LIST.search(tail, 0, event.start()):
+            self._tail = None
+            self.damage["unreadable"] += 1
+            return tail[event.start() :]
+        self._tail = tail
+        self.damage["second_trace"] += bool(event)
+        return b""
 
     def _read_header(self, head: bytes) -> None:
         tail = self._tail or b""
         if self._tail is None:
             self.damage["truncated"] += 1
-        elif re.search(rb'"ph"\s*:', tail):
-            self.damage["second_trace"] += 1
         text = (head + b'"traceEvents": null' + tail if head else b"{}").decode(errors="replace")
         try:
             self.header = json.loads(text, strict=False)
@@ -241,6 +252,16 @@ class Scan(Generic[Event]):
                         decoder = json.JSONDecoder(strict=False)
                         self.header[key] = decoder.raw_decode(text, found.end())[0]
             self.damage["header"] += self._tail is not None
+
+
+def _more(pieces: Iterator[bytes], held: bytes) -> bytes:
+    """Read as much again as is held, so that a huge event costs linear time. Empty at the end."""
+    wanted, taken = min(len(held), MAX_PART_BYTES - len(held)), []
+    for piece in filter(None, pieces):
+        taken.append(piece)
+        if (wanted := wanted - len(piece)) <= 0:
+            break
+    return b"".join(taken)
 
 
 def _starts_event(text: bytes, brace: int) -> bool:

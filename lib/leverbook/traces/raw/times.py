@@ -18,22 +18,51 @@ _AFTER_RECORDING_NS = 500_000_000
 
 
 def to_ns(texts: Sequence[Any]) -> np.ndarray:
-    """Convert JSON numbers, as raw text, without passing through floats."""
+    """Convert timestamps, as raw JSON text: a float cannot hold nanoseconds since the epoch."""
     joined = b" ".join(texts) + b" "
     if len(texts) and not joined.translate(None, b"0123456789. "):
-        letters = np.frombuffer(joined, np.uint8)
-        ends = np.flatnonzero(letters == ord(" "))
-        points = np.flatnonzero(letters == ord("."))
-        # Kineto writes three decimals or none; a file saved again by a script has a mixture.
-        decimals = np.zeros(len(ends), np.int64)
-        owners = slice(None) if len(points) == len(ends) else np.searchsorted(ends, points)
-        decimals[owners] = ends[owners] - points - 1
-        whole_digits = np.diff(ends, prepend=-1) - 1 - decimals - (decimals > 0)
-        if decimals.max() <= 3 and whole_digits.max() <= 16:
-            digits = np.fromstring(joined.replace(b".", b""), np.uint64, sep=" ")
-            values = digits * (10 ** (3 - decimals)).astype(np.uint64)
-            return np.where(values < _MAX_NS, values.astype(np.int64), NO_TIME)
+        for convert in (_equal_widths, _mixed_widths):
+            if (values := convert(joined, len(texts))) is not None:
+                return np.where(values < _MAX_NS, values.astype(np.int64), NO_TIME)
     return np.fromiter((_one_to_ns(bytes(text)) for text in texts), np.int64, len(texts))
+
+
+def _equal_widths(joined: bytes, count: int) -> np.ndarray | None:
+    """Kineto's own timestamps line up in columns, so they are one matrix product."""
+    width = joined.index(b" ") + 1
+    point = joined.find(b".", 0, width)
+    whole = point if point >= 0 else width - 1
+    if len(joined) != count * width or whole > 16 or width - whole > 5:
+        return None
+    if joined[width - 1 :: width].strip() or joined.count(b".") != count * (point >= 0):
+        return None
+    if point >= 0 and joined[point::width].strip(b"."):
+        return None
+    powers = [*range(whole + 2, 2, -1), None, 2, 1, 0][: width - 1]
+    weights = np.array([0 if power is None else 10**power for power in [*powers, None]], np.uint64)
+    return (np.frombuffer(joined, np.uint8) & 15).reshape(count, width) @ weights
+
+
+def _mixed_widths(joined: bytes, count: int) -> np.ndarray | None:
+    letters = np.frombuffer(joined, np.uint8)
+    ends, points = np.flatnonzero(letters == ord(" ")), np.flatnonzero(letters == ord("."))
+    decimals = np.zeros(count, np.int64)
+    owners = np.searchsorted(ends, points)
+    decimals[owners] = ends[owners] - points - 1
+    whole = np.diff(ends, prepend=-1) - 1 - decimals - (decimals > 0)
+    if decimals.max() > 3 or whole.max() > 16:
+        return None
+    digits = np.fromstring(joined.replace(b".", b""), np.uint64, sep=" ")
+    return digits * (10 ** (3 - decimals)).astype(np.uint64)
+
+
+def durations_to_ns(values: Sequence[Any]) -> np.ndarray:
+    """Convert decoded durations, which are short enough for a float to be exact."""
+    try:
+        scaled = np.rint(np.fromiter(values, np.float64, len(values)) * 1000)
+    except (TypeError, ValueError, OverflowError):
+        return np.fromiter((_one_to_ns(str(v).encode()) for v in values), np.int64, len(values))
+    return np.where(np.abs(scaled) < _MAX_NS, scaled, NO_TIME).astype(np.int64)
 
 
 def _one_to_ns(text: bytes) -> int:

@@ -1,0 +1,77 @@
+import os
+import signal
+
+import pandas as pd
+import pytest
+
+from leverbook import InputError, traces
+from leverbook.parallel import Executor
+from support import LEVERBOOK, leverbook, read_result
+from support.cluster import running_cluster
+from support.traces import planted
+
+
+def dying_reader():
+    """A function that workers get by value, since they cannot import this module."""
+
+    def read(path):
+        if path.name == "always" or (path.name == "once" and not path.exists()):
+            path.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if path.name == "refused":
+            raise InputError("no")
+        return path.name
+
+    return read
+
+
+def assert_survives_lost_workers(executor, folder):
+    names = ["a", "once", "refused", "always", "b"]
+    results = executor.map(dying_reader(), [folder / name for name in names], "Reading")
+    assert [results[i] for i in (0, 1, 4)] == ["a", "once", "b"]
+    assert str(results[2]) == "no"
+    assert "each worker that read it died" in str(results[3])
+
+
+def test_lost_local_worker_costs_a_retry(tmp_path):
+    assert_survives_lost_workers(Executor(workers=2), tmp_path)
+
+
+def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    folder = planted(tmp_path / "job", ranks=3, loader_ms=60)
+    with distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        executor = Executor(cluster.scheduler_address)
+        remote = traces.rank_table(traces.read_recording(folder, executor=executor))
+        assert_survives_lost_workers(executor, tmp_path)
+    fresh = planted(tmp_path / "again", ranks=3, loader_ms=60)
+    pd.testing.assert_frame_equal(remote, traces.rank_table(traces.read_recording(fresh)))
+
+
+def test_slurm_gives_the_local_results(tmp_path):
+    pytest.importorskip("dask_jobqueue")
+    folder = planted(tmp_path / "job", ranks=4, logging_ms=0, late_ms={2: 20})
+    options = [
+        "--executor",
+        "slurm",
+        "--set",
+        "workers=2",
+        "--set",
+        "slurm={interface: lo, cores: 1}",
+    ]
+    with running_cluster("none") as cluster:
+        command = [*LEVERBOOK, "analyze", folder, "--out", tmp_path / "slurm", *options]
+        cluster.run(*command)
+        jobs = cluster.run("squeue", "-h", "-t", "all", "-o", "%j %T").splitlines()
+    assert len(jobs) >= 2
+    assert not any(job.endswith(("RUNNING", "PENDING")) for job in jobs)
+    cold = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert leverbook("analyze", folder, "--out", tmp_path / "local", env=cold).returncode == 0
+    assert read_result(tmp_path / "slurm") == read_result(tmp_path / "local")
+
+
+def test_unknown_executor_is_refused():
+    with pytest.raises(InputError, match="use local, slurm"):
+        Executor("dask")

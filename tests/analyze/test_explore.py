@@ -1,0 +1,142 @@
+import os
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from leverbook import read_trace, traces
+from leverbook.reports.explorer import Explorer, run_table
+from leverbook.traces.views import TraceViews
+from support import LEVERBOOK, leverbook
+from support.traces import launched, planted, write
+
+
+def test_drill_down_follows_the_controls(tmp_path):
+    explorer = Explorer(
+        [planted(tmp_path / "job", ranks=2), tmp_path / "gone"], traces.read_recording
+    )
+    whole = explorer.table().set_index("category")
+    explorer.rank.value, explorer.step.value = 1, 3
+    assert explorer.table().set_index("category")["calls"]["GEMM"] == whole["calls"]["GEMM"] / 4
+    for level, choice in (
+        ("category", "GEMM"),
+        ("op", "aten::mm"),
+        ("shape", "16384×2048, 2048×6144"),
+    ):
+        assert choice in explorer.table()[level].tolist()
+        explorer.drill[level].value = choice
+    assert explorer.table()[["kernel", "calls"]].values.tolist() == [
+        ["Cijk_Ailk_Bljk_BBS_BH_MT256x192x64", 4]
+    ]
+    explorer.drill["category"].value = "Communication"
+    assert explorer.table()["kernel"].tolist() == ["ncclDevKernel_Generic"]
+
+    step = explorer.timeline()
+    explorer.zoom.value = (0, 10)
+    assert 0 < len(explorer.timeline()) < len(step) / 5
+    explorer.run.index = 1
+    explorer.run.index = 0
+    assert len(explorer.timeline()) > len(step)
+
+
+def test_thinned_timeline_keeps_every_event_and_all_idle_time(tmp_path):
+    events = [e for i in range(9000) for e in launched("k", 10 * i + 1, 10 * i + 5, 7, i + 1)]
+    views = TraceViews(read_trace(write(tmp_path / "t.json", events)))
+    bars = views.timeline(*views.window_ms())
+    kernels = bars[bars["kind"] == "compute"]
+    assert len(bars) <= 3000
+    assert kernels["events"].sum() == 9000
+    assert (kernels["end_ms"] - kernels["start_ms"]).sum() == pytest.approx(63)
+
+
+def test_host_only_trace_can_be_explored(data):
+    explorer = Explorer([data / "traces" / "cpu_ddp_workers0"], traces.read_recording)
+    explorer.step.index = 2
+    assert "GEMM" in explorer.table()["category"].tolist()
+    assert "dataloader" in explorer.timeline()["kind"].tolist()
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    job = planted(folder / "job", ranks=2, loader_ms=60)
+    assert leverbook("analyze", job, "--out", "outputs/first", cwd=folder).returncode == 0
+    return folder
+
+
+def test_run_table_gathers_the_scraps(home, tmp_path):
+    (row,) = run_table(home / "outputs").to_dict("records")
+    assert (row["run"], row["stage"], row["diagnosis"]) == ("first", "analyze", "dataloader")
+    assert run_table(tmp_path).empty
+
+
+@pytest.fixture
+def lab(home):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+        "--IdentityProvider.token=t",
+    ]
+    # No news, update check or extension index: the server talks to nobody.
+    options += [
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--expose-app-in-browser",
+    ]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    env = os.environ | {"JUPYTER_CONFIG_DIR": str(home / "config")}
+    with (home / "lab.log").open("w") as log:
+        server = subprocess.Popen(
+            [*LEVERBOOK, "lab", *options], cwd=home, env=env, stdout=log, stderr=log
+        )
+    address = f"http://127.0.0.1:{port}"
+    try:
+        while server.poll() is None:
+            with suppress(httpx.TransportError):
+                httpx.get(f"{address}/api", trust_env=False)
+                break
+            time.sleep(0.3)
+        assert server.poll() is None, (home / "lab.log").read_text()
+        yield address
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
+    page = browser.new_page(viewport={"width": 1400, "height": 3600})
+    page.set_default_timeout(120_000)
+    page.goto(f"{lab}/?token=t")
+    page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+    page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells'); }")
+
+    def wait_for_a_new_chart():
+        page.wait_for_function(
+            """() => {
+                const chart = document.querySelector('.widget-output canvas');
+                return chart && chart.toDataURL() !== window.drawn && (window.drawn = chart.toDataURL());
+            }""",
+        )
+
+    wait_for_a_new_chart()
+    page.get_by_label("Step", exact=True).select_option(index=2)
+    wait_for_a_new_chart()
+    page.get_by_label("Category", exact=True).select_option(label="GEMM")
+    page.locator(".widget-output td", has_text="aten::mm").wait_for()
+    page.screenshot(path=home / "explore.png")
+
+    page.evaluate(
+        "() => { jupyterapp.commands.execute('docmanager:open', {path: 'outputs/first/analyze.ipynb'}); }"
+    )
+    page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-RenderedVegaCommon5 canvas").nth(
+        1
+    ).wait_for()
+    assert page.get_by_text("trust the notebook").count() == 0
