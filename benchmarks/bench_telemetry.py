@@ -22,11 +22,13 @@ def export(path: Path, series: Iterable[Exported]) -> Path:
     return path
 
 
-def job(gpus: int, seconds: int) -> Iterable[Exported]:
+def job(gpus: int, seconds: int, names: tuple[str, ...]) -> Iterable[Exported]:
     """One GPU is throttled, so that there is a claim to verify."""
     hosts = [f"node{number:03d}" for number in range(gpus // 8)]
     for series in SyntheticJob(hosts=hosts, gpus=8, seconds=seconds, noise=0.03).series():
         labels = series.labels
+        if not any(name in labels["__name__"] for name in names):
+            continue
         is_slow = "sclk" in labels["__name__"] and labels["instance"] + labels["card"] == "node0003"
         yield series._replace(values=(series.values * 0.6).round()) if is_slow else series
 
@@ -47,24 +49,19 @@ def analyze(path: Path) -> Cost:
 
 def main() -> int:
     rows, all_met = [], True
-    cases = {
-        "128 GPUs, 1 h, all metrics": job(128, 3600),
-        "128 GPUs, 1 h, five gauges": (
-            s for s in job(128, 3600) if any(name in s.labels["__name__"] for name in GAUGES)
-        ),
-    }
     with tempfile.TemporaryDirectory() as scratch:
-        fixed_s = analyze(export(Path(scratch, "tiny.jsonl"), job(8, 10))).cpu_s
-        for name, series in cases.items():
-            path = export(Path(scratch, "large.jsonl"), series)
+        for case, names in {"15 series a GPU": ("",), "5 gauges a GPU": GAUGES}.items():
+            fixed_s = analyze(export(Path(scratch, "tiny.jsonl"), job(8, 10, names))).cpu_s
+            path = export(Path(scratch, "large.jsonl"), job(128, 3600, names))
             loads_s, cost = min(loads_cpu_s(path) for _ in range(REPEATS)), analyze(path)
             ratio = (cost.cpu_s - fixed_s) / loads_s
             all_met &= ratio <= TARGET_RATIO and cost.together_mib <= TARGET_MIB
-            figures = [f"{path.stat().st_size / 1e6:.0f}", f"{loads_s:.2f}", f"{cost.cpu_s:.2f}"]
-            rows.append([name, *figures, f"{ratio:.1f}", f"{cost.together_mib:.0f}"])
-    header = ["Export", "MB", "json.loads (s)", "analyze (s)", f"Ratio (at most {TARGET_RATIO})"]
-    print_table([*header, f"MiB (at most {TARGET_MIB})"], rows)
-    print(f"CPU seconds. The ratio leaves out the fixed cost, {fixed_s:.2f} s for 8 GPUs and 10 s.")
+            seconds = [f"{value:.2f}" for value in (loads_s, fixed_s, cost.cpu_s)]
+            size = f"{path.stat().st_size / 1e6:.0f}"
+            rows.append([case, size, *seconds, f"{ratio:.1f}", f"{cost.together_mib:.0f}"])
+    header = ["128 GPUs, 1 h at 1 s", "MB", "json.loads (s)", "Fixed (s)", "analyze (s)"]
+    print_table([*header, f"Ratio (at most {TARGET_RATIO})", f"MiB (at most {TARGET_MIB})"], rows)
+    print("Ratio: analyze less the fixed cost (8 GPUs for 10 s), over json.loads, in CPU seconds.")
     return 0 if all_met else 1
 
 

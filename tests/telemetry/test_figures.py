@@ -191,6 +191,19 @@ def test_periodic_mode_is_recognized_and_never_differenced(noise, sets, tmp_path
     assert counters.foms["hbm_read_gb_per_s"] == pytest.approx(1500, rel=0.02)
 
 
+def test_counters_that_seldom_rise_are_still_cumulative(tmp_path):
+    counters = measure_counters(load(tmp_path, changed(job(), lambda t, _: 5 + t // 30, COUNTER)))
+    assert counters.mode == "constant"
+
+
+def test_one_flat_counter_needs_its_mode_to_be_given(tmp_path):
+    samples = [s for s in job() if s.labels.get("name") in (None, MATRIX_COUNTER)]
+    samples = changed(samples, lambda *_: 1e12 / 512, COUNTER)
+    assert "set counter_mode" in measure_counters(load(tmp_path, samples)).unknown["matrix_tflops"]
+    told = load(tmp_path, samples, counter_mode="periodic")
+    assert measure_counters(told).foms["matrix_tflops"] == pytest.approx(1)
+
+
 def test_counters_that_read_only_zeros_are_unknown(tmp_path):
     counters = measure_counters(load(tmp_path, changed(job(), lambda *_: 0, COUNTER)))
     assert counters.foms["matrix_tflops"] is None

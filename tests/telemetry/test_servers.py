@@ -101,6 +101,14 @@ def test_a_server_without_job_labels_gives_all_it_has(tmp_path):
         assert_same_samples(read_telemetry(address), load(tmp_path, samples))
 
 
+@pytest.mark.parametrize("server", [prometheus, victoria_metrics])
+def test_a_job_that_ended_a_moment_ago_is_whole(server, tmp_path):
+    samples = job(seconds=10, start_s=round(time.time()) - 11, noise=0.1)
+    (tmp_path / "server").mkdir()
+    with server(tmp_path / "server", samples) as address:
+        assert_same_samples(read_telemetry(address, "4242"), load(tmp_path, samples))
+
+
 def contents(folder):
     return {
         path: path.is_file()

@@ -26,8 +26,9 @@ WEIGHTS = (
 FIGURES = tuple(dict.fromkeys(figure for _, figure, _ in WEIGHTS))
 # A cumulative counter falls only at a reset; a periodic one falls as often as it rises.
 _PERIODIC_FALLS = 0.2
-# While a GPU is busy, some cumulative counter rises in far more of the intervals than this.
-_STALLED_RISES = 0.25
+# A counter that rises this often and does not fall is cumulative. One that does not, through
+# this many busy samples, may be a periodic one under steady work.
+_CUMULATIVE_RISES, _STALLED_SAMPLES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -105,18 +106,15 @@ def _sampling_mode(telemetry: Telemetry) -> tuple[str | None, str]:
         return None, "Every hardware counter reads 0 throughout, so counting did not work."
     if telemetry.counter_mode:
         return telemetry.counter_mode, ""
-    rises, falls, best_rise_share = 0, 0, 0.0
-    for series in every:
-        steps = np.diff(series.values[series.values > 0])
-        risen = np.count_nonzero(steps > 0)
-        rises, falls = rises + risen, falls + np.count_nonzero(steps < 0)
-        best_rise_share = max(best_rise_share, risen / max(1, len(series.values) - 1))
-    if falls > _PERIODIC_FALLS * (rises + falls):
+    steps = (np.diff(series.values[series.values > 0]) for series in every)
+    rises, falls = np.array([((step > 0).sum(), (step < 0).sum()) for step in steps]).T
+    if falls.sum() > _PERIODIC_FALLS * (rises + falls).sum():
         return "periodic", ""
     utilization = [telemetry.one("utilization_pct", gpu) for gpu in by_gpu]
-    busy_share = max((np.mean(s.values >= BUSY_PCT) for s in utilization if s), default=1.0)
-    if best_rise_share < _STALLED_RISES * busy_share:
-        if any(utilization) and len({s.part for s in every if s.values.any()}) > 1:
+    busy = [np.sum(series.values >= BUSY_PCT) for series in utilization if series]
+    busy_samples = max(busy, default=len(every[0].values))
+    if rises.max() < _CUMULATIVE_RISES and busy_samples >= _STALLED_SAMPLES:
+        if busy and len({s.part for s in every if s.values.any()}) > 1:
             return "periodic", ""
         return None, "The counters hardly move, so their mode cannot be told; set counter_mode."
     differ = len({frozenset(series.part for series in parts) for parts in by_gpu.values()}) > 1

@@ -92,6 +92,7 @@ def _of_gpu(telemetry: Telemetry, gpu: Device) -> tuple:
     power_j, power_s = np.ravel(integral(power, telemetry.window)) if power else (0, 0)
     ratio = (counter_j / counter_s) / (power_j / power_s) if counter_s and power_j else np.nan
     is_broken = not counter_j or ratio > BROKEN_RATIO or ratio < 1 / BROKEN_RATIO
+    chosen: tuple[float, float, str | None]
     if not is_broken and counter_s >= FULL_COVERAGE * power_s:
         chosen = (counter_j, counter_s, "counter")
     else:

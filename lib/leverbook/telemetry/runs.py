@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from leverbook.errors import InputError
 from leverbook.telemetry.counters import FIGURES, measure_counters
-from leverbook.telemetry.energy import ENERGY_FIGURES, measure_energy
+from leverbook.telemetry.energy import ENERGY_FIGURES, FULL_COVERAGE, measure_energy
 from leverbook.telemetry.reading import read_telemetry
 
 if TYPE_CHECKING:
@@ -32,4 +32,7 @@ def run_foms(run: Run) -> dict[str, float | None]:
         return unknown
     if list(telemetry.window) != list(run.window or ()):
         return unknown
-    return measure_energy(telemetry).foms | measure_counters(telemetry).foms
+    energy = measure_energy(telemetry)
+    # Runs are compared by these figures, and a lower bound would look like a saving.
+    is_whole = (energy.coverage or 0) >= FULL_COVERAGE
+    return unknown | (energy.foms if is_whole else {}) | measure_counters(telemetry).foms

@@ -36,7 +36,7 @@ def levels(telemetry: Telemetry, metric: str, device: Device, edges: Edges) -> F
         return sum(total.amount for total in totals) / np.where(seconds > 0, seconds, np.nan)
     if len(parts[0].values) == 1 and len(edges) == 2:
         return parts[0].values
-    return sum(integral(part, edges).per_second for part in parts) / np.float64(len(parts))
+    return np.mean([integral(part, edges).per_second for part in parts], axis=0)
 
 
 def timeline(telemetry: Telemetry, metric: str) -> pd.DataFrame:

@@ -88,7 +88,7 @@ class TelemetrySettings:
             state = f"{library} does not exist" if library else "is not set"
             return (
                 f"kernel_trace_library {state}, and kernel tracing was asked for; build "
-                "libomnistat_trace.so as docs/telemetry.md says, and give its path."
+                "libomnistat_trace.so as docs/collecting.md says, and give its path."
             )
         return None
 

@@ -34,61 +34,57 @@ def fleet_chart(
     telemetry: Telemetry, timelines: Mapping[str, pd.DataFrame], picked: Iterable[str] = ()
 ) -> Any:
     """Draw a panel for each metric: the median device, the range, and the `picked` devices."""
-    drawn = {}
-    for metric, table in timelines.items():
-        title, unit = _PANELS.get(metric, (metric, 1))
-        if table.notna().any(axis=None):
-            drawn[title] = table / unit
+    drawn = {metric: table for metric, table in timelines.items() if table.notna().any(axis=None)}
     if not drawn:
         return None
     known = {name for table in drawn.values() if len(table) > 1 for name in table.index}
     names = [name for name in dict.fromkeys(picked) if name in known][:MOST_LINES]
-    last_s = telemetry.span.seconds
-    window_s = [edge - telemetry.span.start_s for edge in telemetry.window]
-    unit, unit_s = ("minutes", 60) if last_s > 600 else ("seconds", 1)
-    marks = [edge / unit_s for edge in window_s if 0.01 * last_s < edge < 0.99 * last_s]
-    panels = [
-        _panel(
-            title,
-            table.rename(columns=lambda moment: round(moment / unit_s, 3)),
-            names,
-            marks,
-            alt.X(
-                "time:Q",
-                title=f"{unit} since the first sample" if number == len(drawn) else None,
-                scale={"domain": [0, last_s / unit_s], "nice": False},
-                axis={"grid": False, "tickCount": 10},
-            ),
-        )
-        for number, (title, table) in enumerate(drawn.items(), 1)
-    ]
-    return alt.vconcat(*panels, spacing=10)
-
-
-def _panel(title: str, table: pd.DataFrame, names: list[str], marks: list[float], x: Any) -> Any:
-    band = pd.DataFrame({"lowest": table.min(), "highest": table.max(), "sampled": table.count()})
-    lines = pd.concat(
-        [table.median().to_frame("median").T, table.loc[table.index.intersection(names)]]
+    unit, unit_s = ("minutes", 60) if telemetry.span.seconds > 600 else ("seconds", 1)
+    rows = pd.concat([_panel_rows(metric, table, names) for metric, table in drawn.items()])
+    last = telemetry.span.seconds / unit_s
+    x = alt.X(
+        "time:Q",
+        title=f"{unit} since the first sample",
+        scale={"domain": [0, last], "nice": False},
+        axis={"grid": False, "tickCount": 10},
     )
-    lines = lines.rename_axis("device").reset_index().melt("device", var_name="time")
-    axis = {"title": None, "axis": {"tickCount": 3, "minExtent": 44}}
-    colour = alt.Color(
-        "device:N", title=None, scale={"domain": ["median", *names], "range": _LINE_COLOURS}
-    )
+    y: dict[str, Any] = {"title": None, "axis": {"tickCount": 3, "minExtent": 44}}
+    colours = {"domain": ["median", *names], "range": _LINE_COLOURS}
+    band = alt.Chart().transform_filter("datum.device == 'median'")
     layers = [
-        alt.Chart(band.round(2).rename_axis("time").reset_index())
-        .mark_area(color=MUTED, opacity=0.4)
-        .encode(x, alt.Y("lowest:Q", **axis), alt.Y2("highest:Q"))
-        .encode(tooltip=["time:Q", "lowest:Q", "highest:Q", "sampled:Q"]),
-        alt.Chart(lines.round(2))
+        band.mark_area(color=MUTED, opacity=0.4).encode(
+            x, alt.Y("lowest:Q", **y), alt.Y2("highest:Q"), tooltip=["lowest:Q", "highest:Q"]
+        ),
+        alt.Chart()
         .mark_line(strokeWidth=1.6)
-        .encode(x, alt.Y("value:Q", **axis), colour, tooltip=["device:N", "time:Q", "value:Q"]),
+        .encode(
+            x,
+            alt.Y("value:Q", **y),
+            alt.Color("device:N", title=None, scale=colours),
+            tooltip=["device:N", "time:Q", "value:Q"],
+        ),
     ]
-    if marks:
-        rules = alt.Chart(pd.DataFrame({"time": marks})).mark_rule(strokeDash=[4, 3], color="gray")
-        layers.append(rules.encode(x))
-    heading = {"text": title, "fontSize": 12, "fontWeight": 500}
-    return alt.layer(*layers).properties(width=FULL_WIDTH, height=80, title=heading)
+    for edge_s in set(telemetry.window) - set(telemetry.span):
+        if 0 < (edge := float(edge_s - telemetry.span.start_s) / unit_s) < last:
+            once = alt.Chart().transform_sample(1)
+            layers.append(once.mark_rule(strokeDash=[4, 3], color="gray").encode(alt.XDatum(edge)))
+    heading = {"labelOrient": "top", "labelAnchor": "start", "labelPadding": 4}
+    panel = alt.Row("panel:N", title=None, sort=list(rows.panel.unique()), header=heading)
+    return (
+        alt.layer(*layers, data=rows.assign(time=rows.time / unit_s).round(3))
+        .properties(width=FULL_WIDTH, height=80)
+        .facet(row=panel, spacing=14)
+        .resolve_scale(y="independent")
+    )
+
+
+def _panel_rows(metric: str, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    title, per_unit = _PANELS.get(metric, (metric, 1))
+    table = table / per_unit
+    lines = {"median": {"value": table.median(), "lowest": table.min(), "highest": table.max()}}
+    lines |= {name: {"value": table.loc[name]} for name in names if name in table.index}
+    rows = pd.concat({k: pd.DataFrame(v) for k, v in lines.items()}, names=["device", "time"])
+    return rows.reset_index().assign(panel=title)
 
 
 def gpu_map(gpus: pd.DataFrame, outliers: pd.DataFrame) -> Any:
@@ -103,7 +99,11 @@ def gpu_map(gpus: pd.DataFrame, outliers: pd.DataFrame) -> Any:
         oddest = distance.nlargest(MOST_CELLS // cells.gpu.nunique()).index
         cells, title = cells[cells.host.isin(oddest)], f"{title}, on the hosts that differ most"
     hosts = cells.host.nunique()
-    labels = {"labelAngle": 0 if hosts <= 8 else -45, "labelOverlap": "greedy", "ticks": False}
+    labels: dict[str, Any] = {
+        "labelAngle": 0 if hosts <= 8 else -45,
+        "labelOverlap": "greedy",
+        "ticks": False,
+    }
     if hosts > 32:
         labels["values"] = list(cells.host.unique()[:: hosts // 16])
     # Centred on the median, so that ordinary GPUs fade and outliers on either side show.

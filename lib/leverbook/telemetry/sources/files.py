@@ -32,11 +32,11 @@ def read_series(path: Path, warnings: list[str]) -> list[Series]:
 def _read_file(path: Path, warnings: list[str]) -> list[Series]:
     """Return the series in one file that hold at least a sample."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=2**20) as file:
             is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
             stream = cast(IO[bytes], igzip.open(file)) if is_gzip else file
             series = [s for s in _parse(stream, path, warnings) if len(s.values)]
-    except (OSError, EOFError, isal_zlib.error) as error:
+    except (OSError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read ({cause}); check or copy it again.") from None
     if not series:
