@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,7 +33,7 @@ def read_series(path: Path, warnings: list[str]) -> list[Series]:
 def _read_file(path: Path, warnings: list[str]) -> list[Series]:
     """Return the series in one file that hold at least a sample."""
     try:
-        with path.open("rb", buffering=2**20) as file:
+        with io.BufferedReader(io.FileIO(path), 2**20) as file:
             is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
             stream = cast(IO[bytes], igzip.open(file)) if is_gzip else file
             series = [s for s in _parse(stream, path, warnings) if len(s.values)]
