@@ -39,7 +39,7 @@ def test_drill_down_follows_the_controls(tmp_path):
     assert 0 < len(explorer.timeline()) < len(step) / 5
     explorer.run.index = 1
     explorer.run.index = 0
-    assert len(explorer.timeline()) > len(step)
+    assert explorer.timeline().equals(step)
 
 
 def test_thinned_timeline_keeps_every_event_and_all_idle_time(tmp_path):
@@ -122,7 +122,8 @@ def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
         page.wait_for_function(
             """() => {
                 const chart = document.querySelector('.widget-output canvas');
-                return chart && chart.toDataURL() !== window.drawn && (window.drawn = chart.toDataURL());
+                const picture = chart && chart.toDataURL();
+                return picture && picture !== window.drawn && (window.drawn = picture);
             }""",
         )
 
@@ -134,7 +135,8 @@ def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
     page.screenshot(path=home / "explore.png")
 
     page.evaluate(
-        "() => { jupyterapp.commands.execute('docmanager:open', {path: 'outputs/first/analyze.ipynb'}); }"
+        "() => { jupyterapp.commands.execute('docmanager:open', "
+        "{path: 'outputs/first/analyze.ipynb'}); }"
     )
     page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-RenderedVegaCommon5 canvas").nth(
         1

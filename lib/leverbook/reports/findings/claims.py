@@ -60,6 +60,14 @@ def _stake(claim: Claim) -> str:
     return f"{_label(claim)}: {claim['share']:.1%}{best}."
 
 
+def _finding(claim: Claim) -> str:
+    """Add what the replay saves, where that is far less than the share suggests."""
+    saving = claim.get("replayed_saving")
+    if saving is None or saving > claim["share"] / 2:
+        return claim["finding"]
+    return f"{claim['finding']} Removed alone, it saves only {saving:.0%} in a replay of the steps."
+
+
 def _verified(claims: Sequence[Claim]) -> list[Claim]:
     return [c for c in claims if c["verdict"] == "verified" and c["share"] is not None]
 
@@ -105,7 +113,7 @@ def show_answer(result: Mapping[str, Any]) -> None:
     claims = result["claims"]
     top = [c for c in _verified(claims) if c["share"] >= WORTH_MENTION][:FINDINGS_ON_TOP]
     points: list[str | tuple[str, str]] = [
-        (_stake(c), f"{c['finding']}\nNext: {c['next_step']}") for c in top
+        (_stake(c), f"{_finding(c)}\nNext: {c['next_step']}") for c in top
     ]
     if result["diagnosis"] == "withheld":
         points += [warning for warning in result.get("warnings", []) if "withheld" in warning][:1]

@@ -17,7 +17,7 @@ _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _NO_VALUE = re.compile(rb"(%b)|:\s*(?=[,}])" % _STRING)
 _NOT_A_NUMBER = re.compile(rb"(%b)|[-+]?\b(?:inf(?:inity)?|nan(?:\(\w*\))?)(?!\w)" % _STRING, re.I)
 _SPARE_COMMA = re.compile(rb"(%b)|,\s*(?=[,}\]])" % _STRING)
-_ARGS = re.compile(rb'"args"\s*:\s*\{.*\}(?=.*\})', re.S)
+_ARGS = re.compile(rb'"args"\s*:\s*\{[^{}]*\}')
 _CORRELATION = re.compile(rb'"correlation"\s*:\s*(\d+)\s*[,}]')
 
 

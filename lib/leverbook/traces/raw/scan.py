@@ -208,8 +208,6 @@ class Scan(Generic[Event]):
     def _mend(self, event: bytes, ends_file: bool) -> list[Event]:
         if len(event) <= _MAX_MENDED_BYTES:
             for mended, faults in mendings(event):
-                if ends_file and "args" in faults:
-                    break
                 with suppress(_Unfinished):
                     if (found := self._decode(mended)) is not None:
                         self.damage.update(set(faults))
