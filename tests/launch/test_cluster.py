@@ -67,10 +67,10 @@ def began(folder, ranks=2):
 
 
 def two_node_example(tmp_path):
-    """The shipped script as it is, with only `nodes` changed in its workload file."""
+    """The shipped script as it is, on two nodes."""
     folder = shutil.copytree(jobs.example_workload("ddp").parent, tmp_path / "ddp")
     text = (folder / "workload.yaml").read_text()
-    (folder / "workload.yaml").write_text(text.replace("nodes: 1", "nodes: 2"))
+    (folder / "workload.yaml").write_text(text.replace("nodes: 1", "nodes: 2\ntime: 5m"))
     return folder / "workload.yaml"
 
 
@@ -135,18 +135,19 @@ def test_the_same_script_inside_apptainer(cluster, tmp_path, container):
         "assert not os.access('/opt/layer', os.W_OK) and 'EMPTY' not in os.environ\n"
     )
     container["env"] = {"VALUE": value, "EMPTY": ""}
-    site = cluster.site(tmp_path, container=container, local_scratch="disk")
+    disk = cluster.folder / "disk"
+    site = cluster.site(tmp_path, container=container, local_scratch=str(disk))
     workload = jobs.load_workload(two_node_example(tmp_path)).changed(hook=tmp_path / "hook.py")
     # The nodes of this cluster share one disk, and each real node has its own.
-    (tmp_path / "disk").mkdir()
+    disk.mkdir()
     for node in ("node01", "node02"):
-        cluster.on_node(node, "mount", "-t", "tmpfs", "none", tmp_path / "disk")
+        cluster.on_node(node, "mount", "-t", "tmpfs", "none", disk)
     run = jobs.launch(workload.changed({"workers": 1}), jobs.load_site(site), tmp_path / "run")
     assert (run.failure, run.warnings) == (None, [])
     assert (run.timed_steps, len(run.traces), run.observed["loader_workers"]) == (24, 2, 1)
     assert run.manifest["environment"]["VALUE"] == value
-    assert run.manifest["environment"]["TMPDIR"].startswith(f"{tmp_path}/disk/")
-    assert cluster.on_node("node02", "ls", "-A", tmp_path / "disk") == ""
+    assert run.manifest["environment"]["TMPDIR"].startswith(f"{disk}/")
+    assert cluster.on_node("node02", "ls", "-A", disk) == ""
     assert not list(tmp_path.rglob("pwned"))
     assert_blames_the_loader(run.folder, tmp_path / "analysis")
 

@@ -55,9 +55,11 @@ def test_values_reach_every_rank_unchanged_with_its_rank_variables(tmp_path, mon
 def test_secrets_reach_the_job_and_no_file_of_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cret-from-the-shell")
     monkeypatch.setenv("PROXY", "http://me:s3cret-in-a-url@proxy:80")
-    script = (
-        "import os, sys; sys.exit(sum('s3cret' in v for v in [*os.environ.values(), *sys.argv]))"
-    )
+    script = """
+        import os, sys
+        given = [*map(os.environ.get, ["AWS_SECRET_ACCESS_KEY", "PROXY", "HF_TOKEN"]), *sys.argv]
+        sys.exit(sum("s3cret" in value for value in given))
+    """
     run = run_script(
         tmp_path,
         script,
@@ -106,7 +108,7 @@ def test_a_hook_that_never_ran_fails_the_run(tmp_path):
         ("raise ValueError('bad shape')", "error", "Rank 1 raised ValueError: bad shape"),
         ("raise RuntimeError('HIP out of memory. Tried')", "out_of_memory", "Rank 1 ran out of"),
         ("os.kill(os.getpid(), 9)", "error", "killed (SIGKILL)"),
-        ("raise SystemExit(42)", "error", "exit code 42"),
+        ("print('no such flag'); sys.exit(42)", "error", "42. Rank 1 last printed: no such flag"),
     ],
 )
 def test_the_rank_that_failed_first_is_the_cause(tmp_path, line, cause, words):
@@ -173,6 +175,12 @@ def test_setup_lines_run_first_and_must_succeed(tmp_path, line, cause):
     (tmp_path / "site.yaml").write_text(f"scheduler: local\nsetup: ['{line}']")
     run = run_script(tmp_path, "import os; os.environ['FROM_SETUP']", tmp_path / "site.yaml")
     assert (run.failure and run.failure.cause) == cause
+
+
+def test_a_long_scratch_path_does_not_break_the_sockets_of_loader_workers(tmp_path):
+    (tmp_path / "site.yaml").write_text(f"scheduler: local\nlocal_scratch: {'long' * 20}")
+    script = "from multiprocessing.connection import Listener; Listener(family='AF_UNIX').close()"
+    assert run_script(tmp_path, script, tmp_path / "site.yaml").failure is None
 
 
 def test_companions_surround_a_run_that_fails(tmp_path, monkeypatch):

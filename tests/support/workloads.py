@@ -24,7 +24,7 @@ def write_workload(folder, script="", **keys):
     folder = Path(folder, "workload")
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(textwrap.dedent(script))
-    keys = {"command": "{python} train.py {run_dir}", **keys}
+    keys = {"command": "{python} train.py {run_dir}", "stall_time": "3m", **keys}
     (folder / "workload.yaml").write_text(yaml.safe_dump(keys))
     return folder / "workload.yaml"
 

@@ -24,7 +24,9 @@ def command(options: StageOptions, no_profile: bool, **flags: Any) -> int:
     """
     from leverbook import jobs
 
-    parameters = options.parameters("launch", **flags) | ({"profile": False} if no_profile else {})
+    parameters = options.parameters("launch", **flags)
+    if no_profile:
+        parameters["profile"] = False
     workload = jobs.load_workload(parameters.get("workload") or jobs.example_workload("demo"))
     site = jobs.load_site(parameters.get("site"))
     if parameters.get("dry_run"):

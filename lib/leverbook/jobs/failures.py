@@ -198,8 +198,13 @@ def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
     for rank, text in texts.items():
         if _OUT_OF_MEMORY.search(end := "\n".join(text.splitlines()[-10:])):
             return Failure("workload", "out_of_memory", f"{rank} ran out of memory.", excerpt=end)
-    excerpt = f"{tail(run.logs[0], EXCERPT_LINES)}\n{launcher_log}".strip()
-    return Failure("workload", "error", _describe_exit(exit_code), excerpt=excerpt)
+    message, log = _describe_exit(exit_code), run.logs[0]
+    for path, (rank, text) in zip(run.logs, texts.items(), strict=True):
+        if (last := text.rpartition("\n")[2].strip()) and not _ECHO.search(last):
+            message, log = f"{message} {rank} last printed: {last[:300]}", path
+            break
+    excerpt = f"{tail(log, EXCERPT_LINES)}\n{launcher_log}".strip()
+    return Failure("workload", "error", message, excerpt=excerpt)
 
 
 def _describe_exit(code: int) -> str:

@@ -116,7 +116,7 @@ def read_outcome(folder: Path) -> dict[str, Any]:
 
 
 def close_run(
-    run: Run, status: JobStatus, job: Mapping[str, Any], failure: Failure | None = None
+    run: Run, status: JobStatus, job: dict[str, Any], failure: Failure | None = None
 ) -> Run:
     """Complete the manifest. `failure` is given where the launcher knows better than the job."""
     folder, manifest, outcome = run.folder, run.manifest, read_outcome(run.folder)

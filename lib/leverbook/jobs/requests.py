@@ -27,7 +27,7 @@ SETTLING_STEPS = 1
 def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
     """Say which steps are timed and which are profiled. Steps count from 1, and none is both."""
     timed_after, count = max(1, workload.warmup_steps), workload.steps
-    profiled = None
+    profiled, last = None, 0
     if profile and not workload.traces:
         wanted = workload.profile if isinstance(workload.profile, Profile) else Profile()
         # Last where the run's length is known, so that nothing of it is left in the timed steps.
@@ -42,7 +42,7 @@ def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
     return {
         "timed_after": timed_after,
         "timed_last": timed_last,
-        "stop_after": timed_last and max(timed_last, profiled["last"] if profiled else 0),
+        "stop_after": timed_last and max(timed_last, last),
         "profile": profiled,
     }
 

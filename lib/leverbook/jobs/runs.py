@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
-from leverbook.jobs import logs
 from leverbook.jobs.evidence import not_in_effect
 from leverbook.jobs.failures import Failure
 from leverbook.jobs.journals import (
@@ -21,6 +20,13 @@ from leverbook.jobs.journals import (
     read_journals,
     steps_per_epoch,
     time_steps,
+)
+from leverbook.jobs.logs import (
+    LogFigures,
+    compile_pattern,
+    log_lines,
+    read_known_lines,
+    read_pattern,
 )
 
 if TYPE_CHECKING:
@@ -120,17 +126,17 @@ class Run:
         return sum(bool(j.last("end").get("stopped")) for j in self.journals) >= self.world_size
 
     @cached_property
-    def from_log(self) -> logs.LogFigures:
+    def from_log(self) -> LogFigures:
         text, warmup = self._workload["log_pattern"], self._workload["warmup_steps"]
-        pattern = text and logs.compile_pattern(text, self.folder / MANIFEST)
+        pattern = text and compile_pattern(text, self.folder / MANIFEST)
         # Most scripts print on the first rank, and pipelined ones on the last.
         for path in dict.fromkeys(self.logs[:1] + self.logs[-1:]):
-            lines = logs.log_lines(path)
-            if pattern and (figures := logs.read_pattern(lines, pattern, warmup)):
+            lines = log_lines(path)
+            if pattern and (figures := read_pattern(lines, pattern, warmup)):
                 return figures
-            if not pattern and (figures := logs.read_known_lines(lines, warmup)):
+            if not pattern and (figures := read_known_lines(lines, warmup)):
                 return figures
-        return logs.LogFigures()
+        return LogFigures()
 
     @property
     def steps_per_epoch(self) -> float | None:

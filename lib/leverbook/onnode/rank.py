@@ -81,7 +81,9 @@ def _scratch_variables(request: dict[str, Any], rank: str) -> dict[str, str]:
     # Ranks that share MIOpen's database wait on its lock, or corrupt it.
     own = os.path.join(scratch, rank)
     os.makedirs(os.path.join(own, "miopen"), exist_ok=True)
-    return {"TMPDIR": own, "MIOPEN_USER_DB_PATH": os.path.join(own, "miopen")}
+    variables = {"MIOPEN_USER_DB_PATH": os.path.join(own, "miopen")}
+    # Loader workers put a socket in TMPDIR, and hang if its path is too long for one.
+    return dict(variables, TMPDIR=own) if len(os.fsencode(own)) <= 70 else variables
 
 
 if __name__ == "__main__":
