@@ -50,8 +50,8 @@ def load(path, job):
 )
 def test_a_table_needs_only_what_differs_from_the_job(tmp_path, job, text):
     (tmp_path / "runs.csv").write_bytes(text.encode())
-    anchors, warnings = load(tmp_path / "runs.csv", job)
-    assert not warnings
+    anchors, (warning,) = load(tmp_path / "runs.csv", job)
+    assert warning.endswith("and 1 more: zero 1, recompute none, pp 1.")
     assert list(zip(anchors.hidden, anchors.dp, anchors.status, strict=True)) == [
         (4096, 4, "ok"),
         (4096, 8, "oom"),
@@ -96,6 +96,18 @@ def test_exported_levers_come_back_as_anchors_through_run_folders(tmp_path, job)
     assert (ran.tp, ran.dp, ran.seq_len, ran.step_time_s, ran.peak_mem_gb) == (2, 4, 1024, 0.75, 50)
     errors = anchor_errors(anchors, calibrate(job, anchors)).set_index("figure").error
     assert abs(errors["step time (s)"]) < 0.03
+
+
+def test_another_frameworks_run_is_an_anchor_if_its_settings_name_the_axes(tmp_path, job):
+    (tmp_path / "train.py").write_text("for n in range(9): print(f'step {n} took 2.5')")
+    settings = "settings: {tp: 2, mbs: 4, gpus: 16}\nenv: {LAYOUT: '{tp} {mbs} {gpus}'}"
+    for name, text in {"named": WORKLOAD + settings, "unnamed": WORKLOAD}.items():
+        (tmp_path / "workload.yaml").write_text(text)
+        workload = load_workload(tmp_path / "workload.yaml")
+        launch(workload, load_site(None), tmp_path / name, profile=False)
+    anchors, warnings = load(tmp_path, job)
+    assert anchors[["tp", "mbs", "dp", "step_time_s"]].to_numpy().tolist() == [[2, 4, 8, 2.5]]
+    assert "unnamed: has neither Megatron's arguments nor settings" in warnings[0]
 
 
 @pytest.mark.parametrize(

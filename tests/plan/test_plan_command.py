@@ -40,7 +40,7 @@ def test_the_result_lists_anchored_layouts_best_first_with_projects_columns(plan
     assert layouts.fits.all() and layouts.anchored.all()
     assert set(layouts.pp) <= {2, 4}
     assert set(project(layouts).columns) - {"note"} <= set(layouts.columns)
-    assert "tp × pp × cp must divide the GPUs" in result["warnings"][0]
+    assert "tp × pp × cp must divide the GPUs" in result["warnings"][-1]
     assert len(list((planned / "export").iterdir())) == 4
 
 

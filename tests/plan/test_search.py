@@ -50,6 +50,8 @@ def test_finalists_fit_within_the_margin_and_project_agrees(tmp_path):
         (["mbs=5"], "must divide the global batch"),
         (["pp=1", "schedule=zbv"], "needs pp above 1"),
         (["pp=2", "schedule=zbv", "recompute=full"], "cannot recompute"),
+        (["pp=2", "zero=3"], "FSDP needs pp = 1"),
+        (["tp=2", "dp=8"], "dp must be the GPUs"),
         (["tpp=2"], "did you mean 'tp'"),
         (["2"], "not AXIS=VALUE"),
         (["tp="], "whole number"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -64,7 +64,8 @@ def _judged(search: Search, proposal: Any) -> tuple[Layout | None, dict[str, Any
         layout = convert(proposal, Layout, "Unreadable")
     except InputError as error:
         return None, verdict | {"verdict": f"{str(error).rpartition(';')[0]}."}
-    unpinned = [axis for axis, values in search.pins.items() if asdict(layout)[axis] not in values]
+    chosen = search.job.row(layout).iloc[0]
+    unpinned = [axis for axis, values in search.pins.items() if chosen[axis] not in values]
     if problem := search.problem(layout) or (unpinned and f"{unpinned[0]} is pinned"):
         return None, verdict | {"verdict": f"Refused: {problem}."}
     row = search.simulate([layout]).iloc[0]

@@ -59,7 +59,8 @@ class _Benchmark:
 
 def load_anchors(paths: Iterable[str], job: Job) -> tuple[pd.DataFrame | None, list[str]]:
     """Return the usable measurements, each with its `source`, and why any were left out."""
-    tables, warnings = [], []
+    tables = []
+    warnings: list[str] = []
     for name in paths:
         path = Path(name).expanduser()
         if path.is_dir():
@@ -70,12 +71,17 @@ def load_anchors(paths: Iterable[str], job: Job) -> tuple[pd.DataFrame | None, l
             given = _table(path, job)
         table = read_measurements(given, name, job.cluster).assign(source=given.source.to_numpy())
         for problem, rows in table[table.problem != ""].groupby("problem"):
-            more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             if (table.problem != "").all():
-                raise InputError(f"{rows.source.iloc[0]}{more}: {problem}; correct it.")
-            warnings.append(f"Left out of the anchors: {rows.source.iloc[0]}{more}: {problem}.")
-        tables.append(table[table.problem == ""])
+                raise InputError(f"{_named(rows)}: {problem}; correct it.")
+            warnings.append(f"Left out of the anchors: {_named(rows)}: {problem}.")
+        tables.append(usable := table[table.problem == ""])
+        for assumed, rows in usable[(usable.assumed != "") & ~usable.is_layer].groupby("assumed"):
+            warnings.append(f"Assumed for {_named(rows)}: {assumed}.")
     return pd.concat(tables, ignore_index=True) if tables else None, warnings
+
+
+def _named(rows: pd.DataFrame) -> str:
+    return rows.source.iloc[0] + (f" and {len(rows) - 1:,} more" if len(rows) > 1 else "")
 
 
 def _table(path: Path, job: Job) -> pd.DataFrame:
@@ -175,7 +181,7 @@ def _run_row(run: Run, job: Job) -> dict[str, Any]:
     gpu = identify_gpu(device)
     return row | {
         "gpu": gpu.name if gpu else device or job.cluster.gpu,
-        "gpus": given.get("world_size", int, run.world_size),
+        "gpus": given.get("world_size", int, workload["settings"].get("gpus", run.world_size)),
         "status": "oom" if is_oom else "ok",
         "step_time_s": run.foms["step_time_s"],
         "peak_mem_gb": max(reserved_mib) / 1024 if reserved_mib else None,
@@ -228,7 +234,7 @@ def calibrate(job: Job, anchors: pd.DataFrame | None) -> Calibration:
 
 def anchor_errors(anchors: pd.DataFrame, calibration: Calibration) -> pd.DataFrame:
     """Set each measured figure beside the calibrated model's."""
-    rows = []
+    rows: list[tuple[str, str, float, float]] = []
     for column, label in _LABELS.items():
         known = anchors[anchors[column].notna()]
         if column == "layer_s":

@@ -76,9 +76,8 @@ def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, st
 
 def _is_runnable(row: pd.Series) -> bool:
     """A pin or an adviser can reach choices that only other frameworks have."""
-    has_sharding = row.zero < 2 or (row.zero == 3 and row.pp == 1)
     return (
-        has_sharding
+        row.zero != 2
         and row.schedule != "zb2p"
         and row.recompute not in ("selective_op", "norm+act")
     )

@@ -63,7 +63,7 @@ def layer_time(r: Runs, k: Constants, routed: bool) -> Parts:
     parts["tensor traffic"] = _both_ways(_tensor_traffic(r, k, blocks, matmul[0]))
     parts["context traffic"] = _context_traffic(r, k, parts["attention"])
     parts["recompute"] = _INPUT_GRADIENT * k.recompute_cost * _selectively_repeated(r, parts)
-    busy = sum(parts.values())
+    busy = np.sum(list(parts.values()), axis=0)
     gpu = busy.sum(axis=0)
     host = (k.host_ms + (r.tp > 1) * k.tensor_host_ms + routed * k.expert_host_ms) / 1e3
     parts["host"] = busy * ((1 + (host / gpu) ** HOST_SHARPNESS) ** (1 / HOST_SHARPNESS) - 1)

@@ -177,7 +177,8 @@ def _read_file(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in parents:
         raise InputError(f"{path}: extends itself, directly or through others; break the circle.")
     parents = (*parents, path.resolve())
-    content, values = convert(read_yaml(path), dict, str(path)), {}
+    content = convert(read_yaml(path), dict, str(path))
+    values: dict[str, Any] = {}
     for base in convert(content.pop("extends", None), list[str], str(path), "extends"):
         values |= _read_file(path.parent / _filled(base, str(path)), parents)
     for module in convert(

@@ -27,7 +27,7 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     if len(table) and usable.empty:
         raise InputError(f"runs, row {runs.index[0]}: {table.problem[0]}; correct it.")
     measured = None
-    if anchors is not None and len(anchors):
+    if anchors is not None and not getattr(anchors, "empty", False):
         measured = read_measurements(anchors, "anchors")
         measured = measured[measured.problem == ""]
     parts = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from leverbook.planning.memory import peak_memory, stage_memory
 from leverbook.planning.pipelines import simulated_parts, simulated_timeline
 from leverbook.planning.projection import estimate
 from leverbook.planning.runs import Runs
-from leverbook.planning.space import batches, legal_layouts, read_pins
+from leverbook.planning.space import batches, broken_by, legal_layouts, read_pins
 from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import COLUMNS
 from leverbook.planning.trials import History
@@ -79,7 +79,8 @@ class Search:
 
     def problem(self, layout: Layout) -> str:
         """Return the rule that a layout breaks, or ""."""
-        return self.job.row(layout).problem.iloc[0]
+        row = self.job.row(layout)
+        return row.problem.iloc[0] or broken_by(Runs(row))[0]
 
     def simulate(self, layouts: Iterable[Layout]) -> pd.DataFrame:
         """Return legal layouts as `project` would, with simulated step times, fastest first."""
@@ -152,5 +153,4 @@ class Search:
 
 
 def layout_of(row: pd.Series) -> Layout:
-    kinds = {field.name: type(field.default) for field in fields(Layout)}
-    return Layout(**{axis: kind(row[axis]) for axis, kind in kinds.items()})
+    return Layout(**{axis: type(usual)(row[axis]) for axis, usual in vars(Layout()).items()})

@@ -30,22 +30,23 @@ Pins = dict[str, list[Any]]
 MAX_VPP, MAX_MICROBATCH = 8, 16
 MIN_TOKENS_PER_CP_RANK = 1024
 BATCH_ROWS = 20_000
+# The axes of one step are judged together. No rule concerns the last axis, fused_loss.
+_STEPS = [["tp", "pp"], ["cp"], ["ep"], ["mbs"], ["schedule", "vpp"], ["sp"], ["recompute"]]
+_STEPS += [["zero"], ["first_layers", "last_layers"]]
 
 
 def read_pins(texts: Iterable[str]) -> Pins:
     """Read `["tp=1,2", "zero=3"]`. A value by itself belongs to the axis before it."""
     pins: Pins = {}
-    kinds, axis = get_type_hints(Layout), ""
-    for word in (
-        word for text in texts for word in re.split(r"[,\s]+", re.sub(r" *= *", "=", text))
-    ):
+    kinds, axis = get_type_hints(Layout) | {"dp": int}, ""
+    for word in re.split(r"[,\s]+", re.sub(r" *= *", "=", ",".join(texts))):
         if "=" in word:
             axis, _, word = word.partition("=")
             axis = axis.lower().replace("-", "_")
         elif not word:
             continue
-        if axis not in AXES:
-            raise InputError(f"pin: '{axis or word}' is not AXIS=VALUE; {suggest(axis, AXES)}")
+        if axis not in kinds:
+            raise InputError(f"pin: '{axis or word}' is not AXIS=VALUE; {suggest(axis, kinds)}")
         value = convert(word.lower(), kinds[axis], "pin", axis)
         if axis == "recompute" and not re.fullmatch(RECOMPUTE, value):
             raise InputError(f"pin: recompute is '{word}'; give none, selective, full or full:N.")
@@ -59,11 +60,15 @@ def read_pins(texts: Iterable[str]) -> Pins:
 def legal_layouts(job: Job, pins: Mapping[str, list[Any]]) -> pd.DataFrame:
     """List the layouts, one axis after another so that what is illegal is dropped early."""
     table = pd.DataFrame([vars(Layout(sp=True))])
-    for axes in (["tp", "pp"], ["cp"], ["ep"], ["mbs"], ["schedule", "vpp"], ["sp"], ["recompute"]):
+    for axes in _STEPS:
         table = _legal(job, _crossed(job, table, axes, pins), axes, pins)
-    table = _crossed(job, table, ["zero", "first_layers", "last_layers"], pins)
-    table = _legal(job, table, ["zero", "first_layers", "last_layers"], pins)
     return _crossed(job, table, ["fused_loss"], pins)[list(AXES)].reset_index(drop=True)
+
+
+def broken_by(r: Runs) -> np.ndarray:
+    """Add to the rules of every run one of Megatron's, for which a plan is written."""
+    rules = broken_rules(r)
+    return np.where((rules == "") & (r.zero == 3) & (r.pp > 1), "FSDP needs pp = 1", rules)
 
 
 def batches(table: pd.DataFrame) -> list[pd.DataFrame]:
@@ -119,8 +124,7 @@ def _options(job: Job, t: pd.DataFrame, axis: str) -> list[tuple[Any, Any]]:
             return [("none", True), ("selective", True), *some, ("full", True)]
         case "zero":
             has_replicas = job.gpus > t.pp * t.tp
-            # Megatron runs FSDP only without a pipeline.
-            return [(1, True), (0, has_replicas), (3, has_replicas & (t.pp == 1))]
+            return [(1, True), (0, has_replicas), (3, has_replicas)]
         case "last_layers":
             lighter = _layers_beside_head(job, chunks)
             return [(0, True), (lighter, (t.pp > 1) & (lighter < shape.layers // chunks))]
@@ -146,7 +150,10 @@ def _legal(
     job: Job, table: pd.DataFrame, axes: list[str], pins: Mapping[str, list[Any]]
 ) -> pd.DataFrame:
     """Drop what breaks a rule that no later axis can mend; refuse if nothing is left."""
-    rules = np.concatenate([broken_rules(Runs(job.rows(part))) for part in batches(table)])
+    rules = np.concatenate([broken_by(Runs(job.rows(part))) for part in batches(table)])
+    if "cp" in axes and "dp" in pins:
+        is_pinned = (job.gpus / (table.tp * table.pp * table.cp)).isin(pins["dp"])
+        rules = np.where(is_pinned, rules, "tp × pp × cp × dp must be the GPUs")
     # A larger cp leaves fewer replicas to divide the batch among.
     is_legal = (rules == "") | (("tp" in axes) & (rules == BATCH_RULE))
     if not is_legal.any():

@@ -51,7 +51,7 @@ def step_parts(r: Runs, k: Constants) -> Parts:
     """Split each run's step, as the average stage spends it, into `PARTS`."""
     s, work = r.stages, work_of(r, k)
     counts = [s.dense, s.routed, s.dense_redone, s.routed_redone, s.has_head]
-    passes = sum(count * s.of(item) for count, item in zip(counts, work.passes(), strict=True))
+    passes = np.einsum("is,iks->ks", counts, s.of(np.array(work.passes())))
     passes[:2] += s.of(r.vpp * work.blocked)
     slowest = s.where_largest(passes.sum(axis=0))
     parts = {name: np.zeros(len(r)) for name in PARTS}

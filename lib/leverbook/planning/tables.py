@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import fields
 
 import numpy as np
@@ -25,8 +24,8 @@ COLUMNS += ["fused_loss", "first_layers", "last_layers"]
 
 _REQUIRED = ("layers", "hidden", "ffn", "heads", "gpu", "gpus", "seq_len")
 _TEXT = ("mlp", "attention", "gpu", "framework", "precision", "schedule", "recompute", "kernel")
-_POSITIVE = (*_REQUIRED, "kv_heads", "head_dim", "vocab", "gpu_mem_gb", "mbs", "gbs", "vpp")
-_POSITIVE += ("tp", "pp", "cp", "ep", "dp", "microbatches")
+_POSITIVE = [*_REQUIRED, "kv_heads", "head_dim", "vocab", "gpu_mem_gb", "mbs", "gbs", "vpp"]
+_POSITIVE += ["tp", "pp", "cp", "ep", "dp", "microbatches"]
 _LARGEST = dict.fromkeys(("tied", "sp", "fused_loss"), 1) | {"zero": 3, "layers": MAX_LAYERS}
 _CHOICES = {
     "mlp": "gated|plain",
@@ -35,6 +34,10 @@ _CHOICES = {
     "schedule": "|".join(SCHEDULES),
     "recompute": RECOMPUTE,
     "kernel": r"(?:flash[1-3]?|fused_softmax|torch)(?:\+rms)?",
+}
+_LISTED = {
+    "recompute": "none, selective, selective_op, norm+act, full, full:N",
+    "kernel": "flash1, flash2, flash3, fused_softmax, torch, each with or without +rms",
 }
 _SYNONYMS = {"mxfp8": "fp8", "zbb": "zb1p", "zero-bubble": "zb1p", "swiglu": "gated"}
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -101,11 +104,8 @@ def _typed(column: pd.Series, is_text: bool) -> pd.Series:
 
 def _expectation(column: pd.Series, name: str) -> tuple[str, pd.Series]:
     if name in _CHOICES:
-        listed = re.sub(r"\(\?::.*", "|full:N", _CHOICES[name]).replace("\\", "")
-        listed = (
-            "flash1|flash2|flash3|fused_softmax|torch|flash2+rms" if name == "kernel" else listed
-        )
-        return f"one of {listed.replace('|', ', ')}", column.str.fullmatch(_CHOICES[name], na=False)
+        listed = _LISTED.get(name) or _CHOICES[name].replace("|", ", ")
+        return f"one of {listed}", column.str.fullmatch(_CHOICES[name], na=False)
     if name in _TEXT:
         return "text", column.notna()
     least, most = int(name in _POSITIVE), _LARGEST.get(name, MAX_WIDTH)
@@ -119,6 +119,7 @@ def _assume(table: pd.DataFrame) -> pd.Series:
     for name, value in _ASSUMED.items():
         notes += np.where(table[name].isna(), f"{name} {value}, ", "")
         table[name] = table[name].fillna(value)
+    notes += np.where(table.ep.isna() & (table.experts > 0), "ep 1, ", "")
     unsized = (table.attention == "mla") & table.kv_rank.isna()
     notes += np.where(unsized, "the latent sizes of DeepSeek-V3, ", "")
     for name, size in _DEEPSEEK_LATENTS.items():

@@ -116,7 +116,7 @@ def schedule_chart(schedules: pd.DataFrame) -> Any:
         "bubble": ("Idle share", ".1~%"),
         "memory_high_gb": ("Upper bound on memory (GiB)", ".0f"),
     }
-    charts = []
+    charts: list[Any] = []
     for name, (title, spec) in panels.items():
         axis = None if charts else alt.Axis(title=None)
         base = alt.Chart(shown).encode(

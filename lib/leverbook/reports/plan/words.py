@@ -74,7 +74,7 @@ def why_it_wins(breakdown: pd.DataFrame) -> list[str]:
         causes = (f": it loses {lost}" if lost else "") + (
             f", and saves {won}" if lost and won else ""
         )
-        sentences.append(f"{rival} takes {extra.sum() / step:.1%} longer{causes}.")
+        sentences.append(f"“{rival}” takes {extra.sum() / step:.1%} longer{causes}.")
     return sentences
 
 
