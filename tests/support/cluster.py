@@ -83,7 +83,9 @@ def running_cluster(accounting="none"):
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as name:
         folder = Path(name)
         try:
-            subprocess.run(["bash", SCRIPT, "up", folder, accounting], check=True)
+            if subprocess.run(["bash", SCRIPT, "up", folder, accounting]).returncode:
+                logs = (f"{p.name}:\n{p.read_text()[-1000:]}" for p in folder.glob("log/*"))
+                pytest.fail("the cluster did not start\n" + "\n".join(logs))
             yield Cluster(folder)
         finally:
             subprocess.run(["bash", SCRIPT, "down", folder])
