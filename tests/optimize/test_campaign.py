@@ -104,6 +104,14 @@ def test_dropping_a_lever_brings_back_the_one_it_replaced():
     assert (result["accepted"], verdicts(result)["w4"]) == (["w8"], "replaced")
 
 
+@pytest.mark.parametrize("alone", [{"not_in_effect": ["No proof."]}, {"crash": "Needs workers."}])
+def test_a_lever_that_another_depends_on_survives_being_left_out(alone):
+    bench = Bench({"workers": 1.05, "keep": 2}, tamper=lambda run: run.levers == ["keep"] and alone)
+    history, result = run_campaign(["workers", "keep"], bench)
+    assert any(name.startswith("without-workers") for name in history.runs)
+    assert (result["accepted"], result["state"]) == (["workers", "keep"], "finished")
+
+
 def test_a_gain_that_fresh_pairs_do_not_confirm_is_no_gain():
     lucky = only_with("a", lambda run: run.name.startswith("01") and scaled(run, 2))
     history, result = run_campaign(["a"], Bench(tamper=lucky))
@@ -146,6 +154,16 @@ def test_a_smaller_step_is_no_gain_in_step_time():
     halved = only_with("a", {"samples_per_step": 128, "cut_short": True})
     _, result = run_campaign(["a"], Bench({"a": 2}, tamper=halved), rule=Rule("step_time_s"))
     assert "less work" in result["levers"][0]["reason"]
+
+
+@pytest.mark.parametrize(("formula", "verdict"), [("16", "not_applied"), ("8 * 2", "accept")])
+def test_a_halved_batch_that_the_workload_does_not_count_is_no_gain(formula, verdict):
+    def batches(run):
+        if run.levers:
+            return {"loader_batch": 8, "samples_formula": formula}
+        return {"loader_batch": 16, "samples_formula": "16"}
+
+    assert verdicts(run_campaign(["a"], Bench({"a": 2}, tamper=batches))[1]) == {"a": verdict}
 
 
 def test_loss_is_compared_at_equal_samples_seen():

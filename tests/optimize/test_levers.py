@@ -8,6 +8,7 @@ import pytest
 
 from leverbook import InputError
 from leverbook.files import shipped
+from leverbook.jobs import load_workload
 from leverbook.loop.levers import Finding, read_catalog, read_levers, write_catalog
 from leverbook.loop.picker import why_barred
 from leverbook.loop.stack import Conditions, Stack
@@ -94,6 +95,17 @@ def test_hydragnns_blocks_hold_on_their_stack_only():
     newer = Stack(**vars(MI355X) | {"rocm": "7.3.0", "nodes": "8"})
     assert everything - runnable("hydragnn-mi355x", newer) == {"precision_bf16"}
     assert not blocked & runnable("hydragnn-mi355x", Stack(vendor="amd", torch="2.10.1"))
+
+
+def test_hydragnns_levers_change_settings_that_its_workload_uses():
+    workload = load_workload(shipped("parameters", "workloads", "hydragnn", "train.yaml"))
+    changes = [found.settings for found in read_levers(workload.levers, workload.path)]
+    used = {
+        name: workload.settings[name]
+        for name in workload.settings.keys() - workload.unused_settings()
+    }
+    assert sum(map(bool, changes)) == 4
+    assert all(used[name] != value for change in changes for name, value in change.items())
 
 
 def test_the_general_catalog_knows_its_vendors():

@@ -223,6 +223,11 @@ class TestOpening:
         (folder / "result.json").write_text(json.dumps({"format": 1, "state": "finished"}))
         assert opened(workload).folder != folder
 
+    def test_a_partition_mode_that_does_not_hold_is_refused_at_once(self, opened, tmp_path):
+        with pytest.raises(InputError, match="CPX"):
+            opened(copy_example("demo", tmp_path, partition_mode="CPX"))
+        assert len(list(tmp_path.glob("outputs/*/runs/*/"))) == 1
+
     def test_a_second_command_is_turned_away(self, opened, tmp_path):
         workload = copy_example("demo", tmp_path)
         folder = opened(workload).folder

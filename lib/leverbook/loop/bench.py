@@ -17,6 +17,7 @@ from leverbook.files import plain, read_stored
 from leverbook.hardware.nodes import read_exclude, read_platform
 from leverbook.jobs import Allocation, Site, Workload, allocate, load_site, load_workload
 from leverbook.jobs.durations import seconds
+from leverbook.jobs.placeholders import fill
 from leverbook.loop.history import History, Setup, Written
 from leverbook.loop.levers import Configuration, Lever, merge_catalogs, read_levers
 from leverbook.loop.measurement import Claim, Measurement, Profile
@@ -80,13 +81,15 @@ class JobBench:
         return "The workload already has it." if after == before else None
 
     def run(self, name: str, configuration: Configuration, profile: bool) -> Measurement:
-        blank = Measurement(name, configuration.ids, profile)
+        workload = self._applied(configuration)
+        formula = workload.samples_per_step and fill(workload.samples_per_step, workload.settings)
+        blank = Measurement(name, configuration.ids, profile, samples_formula=formula)
         try:
             allocation = self._allocated()
         except InputError as error:
             return replace(blank, mishap=str(error))
         try:
-            run = allocation.run(self._applied(configuration), self._runs / name, profile=profile)
+            run = allocation.run(workload, self._runs / name, profile=profile)
         except InputError as error:
             if not self._history.first_run:
                 raise

@@ -34,6 +34,18 @@ class LossCheck:
         return f"Loss at equal samples seen changed by {self.excess:+.1%}{ending[self.status]}"
 
 
+def miscounted(control: Measurement, candidate: Measurement) -> str | None:
+    """Say if the batch changed and the workload's count of samples did not notice."""
+    before, after = control.loader_batch, candidate.loader_batch
+    is_blind = control.samples_formula and control.samples_formula == candidate.samples_formula
+    if is_blind and before and after and before != after:
+        return (
+            f"The loader's batch went from {before} to {after}, and samples_per_step did not "
+            'follow; write it in terms of the lever\'s settings, as in "{batch}".'
+        )
+    return None
+
+
 def less_work(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
     """Say how the candidate did less work than the control, if it did."""
     before, after = control.samples_per_step, candidate.samples_per_step

@@ -38,6 +38,9 @@ class Measurement:
     unknown: dict[str, str] = field(default_factory=dict)
     steps: int | None = None
     samples_per_step: float | None = None
+    # The workload's `samples_per_step` with its settings filled in, and the batch that was seen.
+    samples_formula: str | None = None
+    loader_batch: int | None = None
     # Whether it was ended after a set number of steps, and not by its own script.
     cut_short: bool = False
     # Samples seen (steps, without a sample count), and the loss there; None if not finite.
@@ -45,6 +48,8 @@ class Measurement:
     # A failure of the workload, and one of anything else. Only the first can be a lever's fault.
     crash: str | None = None
     mishap: str | None = None
+    # Whether the mishap is that the machine is not as the workload demands.
+    was_refused: bool = False
     not_in_effect: list[str] = field(default_factory=list)
 
     def speed(self, metric: Metric) -> float | None:

@@ -27,7 +27,7 @@ def read_measurement(run: Run, blank: Measurement, configuration: Configuration)
             return replace(measurement, crash=failure.message)
         if failure.cause == "hook" and configuration.hooks:
             return replace(measurement, not_in_effect=[failure.message])
-        return replace(measurement, mishap=failure.message)
+        return replace(measurement, mishap=failure.message, was_refused=failure.blame == "refused")
     foms = run_foms(run) | run.foms
     reasons = dict.fromkeys(FOM_LABELS, "no GPU telemetry gave it") | run.unknown
     # Where the workload does not count its samples, the loader shows whether a step shrank.
@@ -40,6 +40,7 @@ def read_measurement(run: Run, blank: Measurement, configuration: Configuration)
         unknown={name: f"Unknown: {why}." for name, why in reasons.items() if foms[name] is None},
         steps=run.steps_done or None,
         samples_per_step=samples_per_step,
+        loader_batch=loader_batch,
         cut_short=run.was_stopped,
         losses=_loss_curve(run, samples_per_step or 1),
         not_in_effect=_not_in_effect(run, configuration),

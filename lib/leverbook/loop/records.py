@@ -52,7 +52,7 @@ def standing(step: Iteration, finale: Finale) -> Standing:
 
 def conclusion(history: History) -> str:
     """Say in a sentence what the campaign has shown."""
-    finale, tried = final_checks(history), len(history.iterations)
+    finale, tried = final_checks(history), sum(bool(step.outcome) for step in history.iterations)
     if speedup := finale.speedup:
         return (
             f"{_METRIC_NAMES[history.rule.metric]} improved by "
@@ -63,7 +63,7 @@ def conclusion(history: History) -> str:
     if history.best.levers:
         return f"No gain was shown: fresh runs did not confirm {', '.join(history.best.ids)}."
     if not tried:
-        return "No lever was measured."
+        return "No lever was decided."
     return f"No gain was shown by the {f'{tried} levers' if tried > 1 else 'one lever'} tried."
 
 

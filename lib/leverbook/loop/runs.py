@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol
 
+from leverbook.errors import InputError
 from leverbook.loop.history import History, Stop
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration
@@ -127,7 +128,7 @@ class Runner:
 
     def _void(self, trial: Trial, control: Measurement, candidate: Measurement) -> Void | None:
         metric = trial.rule.metric
-        if not control.speed(metric) or control.not_in_effect:
+        if not control.speed(metric) or (control.not_in_effect and not trial.leaves_out):
             cause = control.crash or " ".join(control.not_in_effect) or no_figure(control, metric)
             return Void("control", f"The run without the lever failed. {cause}")
         if candidate.not_in_effect:
@@ -149,3 +150,5 @@ class Runner:
         known = next((name for name in FOM_LABELS if run.foms.get(name)), None)
         figure = f"{run.foms[known]:,.5g} {FOM_LABELS[known]}" if known else "no figure"
         self.record("run", f"{run.name}: {run.crash or run.mishap or figure}", run=run)
+        if run.was_refused:
+            raise InputError(run.mishap)

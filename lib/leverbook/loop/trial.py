@@ -7,7 +7,7 @@ from typing import Literal
 
 from leverbook.errors import InputError
 from leverbook.loop.decision import MAX_PAIRS, MIN_GAIN, Decision, check_rule, confirm, decide
-from leverbook.loop.guards import LossCheck, check_loss, has_diverged, less_work
+from leverbook.loop.guards import LossCheck, check_loss, has_diverged, less_work, miscounted
 from leverbook.loop.levers import Configuration
 from leverbook.loop.measurement import FOM_LABELS, Measurement, Metric
 from leverbook.schema import convert
@@ -71,6 +71,11 @@ class Trial:
     is_final: bool = False
 
     @property
+    def leaves_out(self) -> bool:
+        """Whether the control lacks a lever on which its other levers may depend."""
+        return self.is_final and bool(self.control.levers)
+
+    @property
     def counted(self) -> list[Pair]:
         return [pair for pair in self.pairs if not pair.void]
 
@@ -99,6 +104,9 @@ class Trial:
         voids = [p.void.reason for p in self.pairs if p.void and p.void.cause == "platform"]
         if len(voids) >= MAX_VOID_PAIRS:
             return Outcome("void", f"{len(voids)} pairs were void. {voids[-1]}")
+        needed = [p for p in self.pairs if p.control.crash and not p.candidate.crash]
+        if self.leaves_out and len(needed) == MAX_VOID_PAIRS - 1:
+            return Outcome("accept", f"The others fail without it. {needed[-1].control.crash}")
         runs = [(pair.control, pair.candidate) for pair in counted]
         if runs and not self.is_diagnostic and has_diverged(*runs[-1]):
             return Outcome("reject", "The training diverged.", loss=LossCheck("worse"))
@@ -118,6 +126,8 @@ class Trial:
             return Outcome("failed", f"It failed where the run beside it did not. {run.crash}")
         if run.not_in_effect:
             return Outcome("not_applied", f"It did not take effect. {run.not_in_effect[0]}")
+        if mismatch := miscounted(pair.control, run):
+            return Outcome("not_applied", mismatch)
         if shortfall := less_work(pair.control, run, metric):
             return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
         if not run.speed(metric):

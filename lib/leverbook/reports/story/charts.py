@@ -24,6 +24,7 @@ _LOOKS = {
     "failed": (BAD, "triangle-down"),
     "confirmed": (PALETTE[0], "square"),
 }
+_CHARACTER_PX = 7
 _SIDE_COLOURS = [MUTED, PALETTE[0]]
 
 
@@ -48,7 +49,8 @@ def progression_chart(levers: pd.DataFrame, confirmed: Decision | None) -> Any:
     colours, shapes = zip(*(_LOOKS.get(v, (MUTED, "triangle-down")) for v in verdicts), strict=True)
     colour = alt.Color("verdict:N", scale=alt.Scale(domain=verdicts, range=colours), title=None)
     shape = alt.Shape("verdict:N", scale=alt.Scale(domain=verdicts, range=shapes), title=None)
-    axis = alt.Axis(labelAngle=0 if len(table) <= 7 else -35, labelLimit=170)
+    labels_fit = table.label.str.len().max() * _CHARACTER_PX <= WIDTH / len(table)
+    axis = alt.Axis(labelAngle=0 if labels_fit else -30, labelLimit=170)
     base = alt.Chart(table).encode(
         x=alt.X("label:N", sort=list(table.label), title=None, axis=axis)
     )
@@ -69,7 +71,7 @@ def progression_chart(levers: pd.DataFrame, confirmed: Decision | None) -> Any:
         shape=shape,
         tooltip=["label:N", "change:N", "verdict:N", "measured:N", "reason:N"],
     )
-    words = base.mark_text(dy=-15, color=BAD).encode(y=height("level"), text="word:N")
+    words = base.mark_text(dy=-15).encode(y=height("level"), color=colour, text="word:N")
     return (line + bars + points + words).properties(width=WIDTH, height=300)
 
 
