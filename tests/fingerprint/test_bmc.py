@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,7 @@ from leverbook import InputError
 from leverbook.hardware.audit import Bmc, ipmi, load_profile
 from leverbook.hardware.audit.bios import read_setting
 from leverbook.hardware.audit.bmc import ask_password, close_leftover_account
+from leverbook.hardware.audit.redfish import base_url
 from support.bmc import PASSWORD, USER, running_bmc, vendor_pages
 
 SLOT = "4"
@@ -77,6 +79,8 @@ def test_redirects_baseboards_and_bare_attributes(serve):
     bmc.pages["/redfish/v1/Systems"] = {"Members": members}
     bmc.pages["/redfish/v1/Systems/1/Bios"] = {"ProcTurbo": "Enabled"}
     assert read(bmc).bioses["node01"].attributes == {"ProcTurbo": "Enabled"}
+    bmc.pages["/redfish/v1/Systems"] = {"Members": [{"@odata.id": "/a\tb"}]}
+    assert "is no address" in read(bmc).warnings[0]
     bmc.pages["/redfish/v1/Systems"] = {"Members": 3}
     assert "not in Redfish's form" in read(bmc).warnings[0]
 
@@ -231,6 +235,31 @@ def test_only_a_read_back_counts_as_revoked(serve, fault, words):
     bmc.change(**fault)
     message = borrowing(bmc).read(["node01"]).left_enabled
     assert words in message and f"ipmitool user disable {SLOT}" in message
+
+
+def test_a_guard_revokes_when_the_process_dies_in_the_middle_of_the_grant(serve):
+    bmc = serve()
+    bmc.change(fatal=["user enable"])
+    audit = f"Bmc({bmc.address!r}, create_account=True, insecure=True).read(['node01'])"
+    script = f"from leverbook.hardware.audit import Bmc; {audit}"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    deadline = time.monotonic() + 60
+    while not bmc.state["calls"][-1].startswith("channel getaccess"):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert f"user enable {SLOT}" in bmc.state["calls"]
+    assert_revoked(bmc)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:99999", "a..b", ".", "x" * 64, "xn--"])
+def test_an_impossible_address_is_refused_before_any_look_up(address):
+    with pytest.raises(InputError, match="not an HTTPS address"):
+        base_url(address)
+
+
+def test_possible_addresses():
+    hosts = ["bmc_7.rack.", "127.0.0.1", "::1"]
+    assert [base_url(host).host for host in hosts] == hosts
 
 
 def test_a_failure_to_revoke_outranks_an_interrupt(serve):

@@ -1,12 +1,14 @@
 """A stand-in for ipmitool, whose BMC is the JSON file named by IPMITOOL_STATE.
 
 Its tables follow real captures. The state's `refuse` lists the starts of commands that fail,
-`ignore` those that succeed and do nothing, and `calls` gathers every command line.
+`ignore` those that succeed and do nothing, and `fatal` those that kill their caller and are slow.
+Its `calls` gathers every command line.
 """
 
 import json
 import os
 import sys
+import time
 
 LEVELS = {"1": "CALLBACK", "4": "ADMINISTRATOR", "15": "NO ACCESS"}
 
@@ -75,6 +77,9 @@ def main():
         state = json.load(file)
     line = " ".join(sys.argv[1:])
     state["calls"].append(line)
+    if line.startswith(tuple(state.get("fatal", []))):
+        os.kill(os.getppid(), 9)
+        time.sleep(0.5)
     try:
         if line.startswith(tuple(state["refuse"])):
             echoed = sys.stdin.read() if "password" in line else ""
@@ -82,8 +87,10 @@ def main():
         if not line.startswith(tuple(state["ignore"])):
             act(state, sys.argv[1:])
     finally:
-        with open(os.environ["IPMITOOL_STATE"], "w") as file:
+        scratch = f"{os.environ['IPMITOOL_STATE']}.{os.getpid()}"
+        with open(scratch, "w") as file:
             json.dump(state, file)
+        os.replace(scratch, os.environ["IPMITOOL_STATE"])
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from typing import Any
 from filelock import FileLock
 
 from leverbook.errors import InputError
+from leverbook.hardware import guarding
 from leverbook.hardware.audit import ipmi
 from leverbook.hardware.audit.bios import Bios
 from leverbook.hardware.audit.redfish import (
@@ -141,12 +142,13 @@ class Bmc:
                     "so an earlier audit was killed before it could revoke it. Check the BMC's log."
                 )
             try:
-                with _signals(signal.SIG_IGN):
+                with guarding.guard_running(watch, slot) as pipe, _signals(signal.SIG_IGN):
                     try:
                         with _signals(signal.default_int_handler):
-                            reading.bioses[host] = _first_login(redfish, slot.grant())
+                            reading.bioses[host] = _first_login(redfish, slot.grant(pipe))
                     finally:
                         reading.left_enabled = slot.revoke()
+                        guarding.dismiss(pipe)
             except BaseException as error:
                 # An account left open outranks whatever else went wrong.
                 if not reading.left_enabled:
@@ -154,8 +156,17 @@ class Bmc:
                 reading.warnings.append(f"The BIOS was not read: {str(error) or 'interrupted.'}")
 
 
+def watch() -> None:
+    """Be the guard of the account."""
+    slot = guarding.detach(ipmi.Slot)
+    for _ in guarding.until_abandoned():
+        pass
+    with _one_audit_at_a_time(), _signals(signal.SIG_IGN):
+        slot.revoke()
+
+
 def close_leftover_account() -> str | None:
-    """Revoke the account after a notebook died. Say what to do by hand if that fails."""
+    """Revoke the account after a notebook died, as its guard has no one to tell of a failure."""
     try:
         with _one_audit_at_a_time(), _signals(signal.SIG_IGN):
             slot = ipmi.find_slot(ipmi.find_lan()[0])

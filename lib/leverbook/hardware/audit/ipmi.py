@@ -9,6 +9,7 @@ import string
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from leverbook.errors import InputError
 from leverbook.hardware.nodes.capture import pairs
@@ -25,7 +26,7 @@ class IpmiError(Exception):
     pass
 
 
-def _ipmitool(command: str, password: str | None = None) -> str:
+def _ipmitool(command: str, password: str | None = None, keep_open: tuple[int, ...] = ()) -> str:
     try:
         done = subprocess.run(
             ["ipmitool", *command.split()],
@@ -34,6 +35,7 @@ def _ipmitool(command: str, password: str | None = None) -> str:
             text=True,
             errors="replace",
             timeout=TIMEOUT_S,
+            pass_fds=keep_open,
             # With no terminal it reads passwords from its input, and Ctrl-C does not reach it.
             start_new_session=True,
         )
@@ -97,15 +99,16 @@ class Slot:
         except IpmiError:
             return None
 
-    def grant(self) -> str:
+    def grant(self, guard_pipe: int) -> str:
         """Enable the account, and return its password. The first failure stops it."""
-        password = _new_password()
+        # Each command holds the pipe, or one in flight could undo the guard's revocation.
+        change, password = partial(_ipmitool, keep_open=(guard_pipe,)), _new_password()
         if not self.is_ours:
-            _ipmitool(f"user set name {self.number} {ACCOUNT}")
-        _ipmitool(f"user set password {self.number}", password)
-        _ipmitool(f"user priv {self.number} {_ADMINISTRATOR} {self.channel}")
-        _ipmitool(f"user enable {self.number}")
-        _ipmitool(self._access("on", _ADMINISTRATOR))
+            change(f"user set name {self.number} {ACCOUNT}")
+        change(f"user set password {self.number}", password)
+        change(f"user priv {self.number} {_ADMINISTRATOR} {self.channel}")
+        change(f"user enable {self.number}")
+        change(self._access("on", _ADMINISTRATOR))
         return password
 
     def revoke(self) -> str | None:

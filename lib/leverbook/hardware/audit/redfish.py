@@ -16,6 +16,7 @@ TIMEOUT = httpx.Timeout(30, connect=5)
 MAX_REDIRECTS = 3
 # Such as CPU009, which means nothing without the attribute registry.
 _OPAQUE = re.compile(r"[A-Z]{2,}\d[0-9A-Z]+")
+_HOST = re.compile(r"([\w-]{1,63}(\.|$))+|[\da-fA-F.]*:[\da-fA-F:.]+")
 
 
 class RedfishError(Exception):
@@ -38,9 +39,9 @@ def base_url(address: str) -> httpx.URL:
     text = address.strip()
     if text.count(":") > 1 and "/" not in text and "[" not in text:
         text = f"[{text}]"
-    with suppress(httpx.InvalidURL):
+    with suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text if "://" in text else f"https://{text}")
-        if url.scheme == "https" and re.fullmatch(r"[\w.:-]+", url.host):
+        if url.scheme == "https" and _HOST.fullmatch(url.host) and 0 < (url.port or 443) < 2**16:
             return url.copy_with(raw_path=b"/", fragment=None)
     raise InputError(f"--bmc-host {address}: is not an HTTPS address; write NAME or NAME:PORT.")
 
@@ -101,7 +102,10 @@ class Redfish:
     def _get(self, client: httpx.Client, path: str) -> dict[str, Any]:
         url = self._origin
         for _ in range(1 + MAX_REDIRECTS):
-            url = url.join(path)
+            try:
+                url = url.join(path)
+            except (httpx.InvalidURL, ValueError):
+                raise self._error(f"its link {path!r:.80} is no address; check the BMC") from None
             if (url.scheme, url.netloc) != (self._origin.scheme, self._origin.netloc):
                 raise self._error(f"it points to {url.scheme}://{url.host}, which is not followed")
             response = self._send(client, url)
