@@ -179,6 +179,13 @@ def test_anchors_move_the_projection_and_narrow_its_interval():
     assert not project(unseen.assign(gpu="MI300X"), anchors).anchored[0]
 
 
+def test_a_lone_slow_anchor_slows_other_layouts_alike():
+    known, unseen = runs({"tp": 8}), runs({"mbs": 2, "recompute": "full"})
+    anchors = known.assign(step_time_s=2 * project(known).step_time_s)
+    ratio = project(unseen, anchors).step_time_s[0] / project(unseen).step_time_s[0]
+    assert ratio == pytest.approx(2, rel=0.05)
+
+
 def test_one_odd_anchor_and_crashes_do_not_drag_the_rest():
     known = runs(*({"tp": tp, "mbs": mbs} for tp in (2, 4, 8) for mbs in (1, 2)))
     seconds = project(known).step_time_s

@@ -95,7 +95,9 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
         alike = alike[(alike.framework == framework) | alike.is_layer]
     k = Constants()
     for rows in [anchors] if len(alike) in (0, len(anchors)) else [anchors, alike]:
-        k = fit(time_misfits(rows), TIME_CONSTANTS, k)
+        # One factor explains what it can first, so that a lone slow run is not put on one cause.
+        misfits = time_misfits(rows)
+        k = fit(misfits, TIME_CONSTANTS, fit(misfits, ("pace",), k))
         k = fit(memory_misfits(rows), MEMORY_CONSTANTS, k)
     errors = _joined(time_misfits(alike))
     time_errors = errors(k)
