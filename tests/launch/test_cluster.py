@@ -323,7 +323,8 @@ def test_a_drafted_site_has_what_the_cluster_shows(cluster, tmp_path):
 
 
 def test_with_accounting_one_job_serves_several_runs(tmp_path):
-    workload = jobs.load_workload(write_workload(tmp_path, "import sys; sys.exit(3)", nodes=2))
+    script = "import os, time; time.sleep(600 * (os.environ['RANK'] == '0')); exit(3)"
+    workload = jobs.load_workload(write_workload(tmp_path, script, nodes=2))
     with running_cluster("dbd") as cluster, cluster.entered():
         site = jobs.load_site(cluster.site(tmp_path))
         with jobs.allocate(workload, site, tmp_path / "job", time_s=1e6, exclude=["node01"]) as job:

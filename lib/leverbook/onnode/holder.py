@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import re
 import signal
 import socket
 import sys
@@ -88,7 +89,7 @@ class Holder:
         master = self._master(hosts[0], free_port())
         tasks = Tasks("errand", path, hosts, 1, flags, log, master, talks=True)
         self._hear(tasks, outcome, "done", request["time_s"] + 2 * GRACE_SECONDS)
-        tasks.end()
+        tasks.end(patience_s=2)
 
     def _run(
         self, request: dict[str, Any], path: str, outcome: dict[str, Any], log: IO[bytes]
@@ -110,6 +111,8 @@ class Holder:
                 try:
                     outcome["ending"] = self._follow(ranks, request, outcome["begun"])
                     outcome.update(ended=time.time(), exit_code=ranks.exit_code())
+                    if self.uses_slurm and outcome["exit_code"]:
+                        outcome["exit_code"] = _first_failure(log.name) or outcome["exit_code"]
                     if outcome["ending"] == "stalled":
                         escorts.tell("dump")
                         self._hear(escorts, outcome, "dumped", 60)
@@ -118,7 +121,7 @@ class Holder:
         finally:
             escorts.tell("stop")
             self._hear(escorts, outcome, "done", ESCORT_SECONDS, is_patient=True)
-            escorts.end()
+            escorts.end(patience_s=2)
 
     def _interruption(self) -> str | None:
         if self.is_signalled:
@@ -169,6 +172,16 @@ class Holder:
                     return "stalled"
                 looked_at += min(2.0, request["stall_s"] / 50)
         return "signalled" if self.is_signalled else "exited"
+
+
+def _first_failure(srun_log: str) -> int | None:
+    """srun's own exit code is the highest of all, often that of a rank which it then killed."""
+    with open(srun_log, errors="replace") as log:
+        found = re.search(r"^srun: error: .*?: tasks? [\d,-]+: (.*)", log.read(), re.M)
+    said = found[1].replace(" (core dumped)", "") if found else ""
+    if said.startswith("Exited with exit code "):
+        return int(said.split()[4])
+    return next((128 + number for number in range(1, 32) if signal.strsignal(number) == said), None)
 
 
 def _bytes_written(folder: str) -> int:

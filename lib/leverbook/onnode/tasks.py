@@ -78,7 +78,9 @@ class Tasks:
             return 128 - code if code < 0 else code
         return None if None in codes else 0
 
-    def end(self) -> None:
+    def end(self, patience_s: float = 0) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._processes[0].wait(patience_s)
         end_processes(self._processes)
 
 
