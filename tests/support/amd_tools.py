@@ -64,6 +64,8 @@ def set_mode(state):
         answer = stand_in.amd_smi(state, ARGUMENTS)
     elif outcome == "STAGED":
         answer = f"ACCELERATOR_PARTITION: Successfully set accelerator partition to {mode}"
+    elif outcome not in STATUSES:
+        answer = outcome
     else:
         answer = f"Error code:\n{STATUSES[outcome]} | AMDSMI_STATUS_{outcome} - refused"
     stand_in.save(state, STATE)
@@ -100,6 +102,9 @@ def amd_smi(state):
 
 
 def rocminfo(state):
+    if state.get("failed_reads"):
+        stand_in.save(state | {"failed_reads": state["failed_reads"] - 1}, STATE)
+        sys.exit("hsa api call failure")
     if state.get("stale", {}).get("reads"):
         state["stale"]["reads"] -= 1
         stand_in.save(state, STATE)

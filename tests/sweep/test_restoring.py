@@ -17,7 +17,7 @@ from leverbook.hardware.partitions import Sweep, custody
 from leverbook.hardware.partitions.node import real_node
 from leverbook.hardware.partitions.processes import identify, stop_benchmarks
 from leverbook.hardware.partitions.sweep import close_abandoned
-from support import ROOT
+from support import LEVERBOOK, ROOT
 from support.amd_node import CARD, plan, run_sweep, wait_until
 
 SWEEP = """
@@ -152,6 +152,40 @@ def test_restore_spares_a_job_that_has_since_taken_the_card(stand_in):
     code, said = run_restore()
     assert (code, node.mode()) == (3, "CPX") and "pid 4242" in said
     assert (run_restore("--allow-busy")[0], node.mode()) == (0, "SPX")
+
+
+def test_restore_spares_it_also_when_only_a_staged_set_has_to_be_undone(stand_in):
+    node = stand_in(busy={f"{CARD}.0": [4242]})
+    custody.Record("gone", CARD, "SPX", sudo=False, set_unconfirmed=True).save(real_node())
+    assert (run_restore()[0], node.log("sets")) == (3, [])
+
+
+def test_a_signal_does_not_cut_a_restore_short(stand_in):
+    node = stand_in(set_seconds=0.7)
+    leave_changed(node)
+    with subprocess.Popen([*LEVERBOOK, "restore"], stdout=subprocess.DEVNULL) as child:
+        wait_until(node.modes_set)
+        child.terminate()
+    assert (child.returncode, node.mode(), node.records()) == (0, "SPX", [])
+
+
+def test_restore_under_sudo_says_that_it_sees_only_roots_records(stand_in, monkeypatch):
+    node = stand_in()
+    monkeypatch.setenv("SUDO_USER", "user_a")
+    said = run_restore()[1]
+    assert str(node.folder / "state") in said and "`leverbook restore --sudo` as user_a" in said
+
+
+def test_a_record_that_was_lost_is_no_proof_of_a_restore(stand_in):
+    node = stand_in()
+    sweep = plan(node)
+    sweep.state = "running"
+    sweep.save()
+    node.put(CARD, "DPX")
+    lost = Sweep.load(sweep.folder)
+    assert lost.exit_code(True) == 3 and "--compute-partition SPX" in lost.not_restored
+    node.put(CARD, "SPX")
+    assert Sweep.load(sweep.folder).not_restored is None
 
 
 def test_a_record_from_a_later_release_is_refused(stand_in):

@@ -46,6 +46,12 @@ def test_results_of_vllm_and_sglang(tmp_path, files):
     assert (reading.throughputs["output_throughput"], reading.latency_ms) == (434.4, 900)
 
 
+@pytest.mark.parametrize("unusable", [math.nan, "N/A", True])
+def test_a_figure_that_is_not_needed_may_be_unusable(tmp_path, unusable):
+    result = VLLM | {"mean_e2el_ms": unusable, "request_throughput": unusable}
+    assert read(tmp_path, {"r.json": result}) == Reading({"output_throughput": 434.4}, None)
+
+
 def test_patterns_take_the_last_match_and_outrank_json(tmp_path):
     files = {"r.json": VLLM, LOG: "rate 5 in 9 ms\rrate 1,234.5 in 7 ms\n"}
     assert read(tmp_path, files, r"rate (\S+)", r"(\d+) ms") == Reading({"throughput": 1234.5}, 7)
@@ -88,6 +94,12 @@ def judge(*trials, limit=None):
     sweep.state = "finished"
     comparison = compare_modes(sweep, 0.95)
     return sweep, comparison, choose_mode(comparison, 0.95, 0.01, limit)
+
+
+def test_a_win_over_a_mode_that_failed_is_not_shown_as_good():
+    rivals = [Trial("CPX", 8, None, status, "Why.") for status in ("skipped", "unmeasured")]
+    tones = [answer(*judge(measured("SPX", [1, 1]), rival)).tone for rival in rivals]
+    assert tones == ["good", "warn"]
 
 
 def test_throughput_is_summed_on_one_field_and_latency_is_the_worst():

@@ -2,9 +2,9 @@
 
 import pytest
 
-from leverbook.hardware.partitions import Sweep
+from leverbook.hardware.partitions import Sweep, processes
 from leverbook.hardware.partitions import node as commands
-from support.amd_node import BENCHMARK, CARD, plan, run_sweep
+from support.amd_node import BENCHMARK, CARD, plan, run_sweep, wait_until
 
 
 def starts(node, mode):
@@ -89,6 +89,7 @@ def test_a_fit_that_could_not_be_forecast_is_tested_after_the_set(stand_in):
         ({"set": {"DPX": ["STAGED"]}}, "the card reads SPX, not DPX"),
         ({"set": {"DPX": ["NOT_SUPPORTED"]}}, "NOT_SUPPORTED"),
         ({"set": {"DPX": ["SETTING_UNAVAILABLE"]}}, "memory mode rules it out"),
+        ({"set": {"DPX": ["PermissionError: Command requires elevation"]}}, "pass --sudo"),
         ({"hidden": [f"{CARD}.1"]}, "1 of its 2 partitions"),
         ({"benchmark": {"DPX/1": "fail", "DPX": "hang"}}, "1 exited with 1 after printing: HIP"),
         ({"benchmark": {"DPX/1": "silent"}}, "Partition 1 left no result"),
@@ -125,6 +126,32 @@ def test_a_busy_set_is_retried_and_late_devices_are_awaited(stand_in, monkeypatc
     node = stand_in(set={"DPX": ["BUSY", "BUSY", "OK"]}, stale_reads=1)
     assert run_sweep(node, "DPX")[1]["DPX"]["partitions"] == 2
     assert node.modes_set() == ["DPX", "DPX", "DPX", "SPX"]
+
+
+def test_a_failed_reading_after_a_run_is_tried_again(stand_in):
+    node = stand_in()
+    sweep = plan(node, "SPX")
+    with sweep.holding_card() as held, held.trying("SPX"):
+        layout = held.switch_to("SPX")
+        for failed_reads in (1, 99):
+            node.change(failed_reads=failed_reads)
+            held.run_benchmark(layout)
+    (trial,) = sweep.trials
+    assert len(trial.runs) == 1 and "could not be read after the run" in trial.reason
+
+
+def test_a_tool_that_hangs_is_ended_with_what_its_wrapper_started(tmp_path):
+    script = 'trap "" TERM; sleep 300 & echo $! >"$0"; wait'
+    said, succeeded = commands._run(("sh", "-c", script, str(tmp_path / "pid")), 1)
+    assert (said, succeeded) == ("it did not answer within 1 s", False)
+    pid = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not any(map(processes._is_alive, processes.identify([pid]))), 10)
+
+
+@pytest.mark.parametrize("backend", ["module://matplotlib_inline.backend_inline", "agg"])
+def test_the_kernels_own_variables_do_not_reach_the_benchmark(monkeypatch, backend):
+    monkeypatch.setenv("MPLBACKEND", backend)
+    assert ("MPLBACKEND" in commands.unmasked_environment()) == (backend == "agg")
 
 
 def test_a_job_that_arrives_during_the_sweep_is_not_evicted(stand_in):

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import os
+
 import click
 
 from leverbook.errors import Exit
@@ -14,10 +16,13 @@ def command(sudo: bool, allow_busy: bool) -> int:
     Run it on the sweep's node, as the same user.
     """
     from leverbook.hardware.partitions.custody import restore_cards
+    from leverbook.hardware.partitions.node import records_folder
 
     records = restore_cards(sudo, allow_busy)
     if not records:
-        click.echo("Nothing to restore: no sweep of yours has left a card of this node changed.")
+        click.echo(f"Nothing to restore: {records_folder()} has no record of a changed card.")
+        if user := os.environ.get("SUDO_USER"):
+            click.echo(f"For a sweep that {user} ran, run `leverbook restore --sudo` as {user}.")
     for record in records:
         if record.problem:
             click.echo(f"leverbook: {record.advice()}", err=True)

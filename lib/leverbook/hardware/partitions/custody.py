@@ -20,7 +20,7 @@ from leverbook.hardware.amd_smi import AmdSmiError
 from leverbook.hardware.partitions import node as commands
 from leverbook.hardware.partitions.cards import occupants
 from leverbook.hardware.partitions.node import Node, SetRefusedError, polling
-from leverbook.hardware.partitions.processes import stop_benchmarks
+from leverbook.hardware.partitions.processes import interrupts_deferred, stop_benchmarks
 
 T = TypeVar("T")
 
@@ -50,11 +50,14 @@ class Record:
         with suppress(OSError):
             self.save(node)
 
+    def by_hand(self) -> str:
+        return f"sudo amd-smi set -g {self.address}.0 --compute-partition {self.entry_mode}"
+
     def advice(self) -> str:
-        by_hand = f"sudo amd-smi set -g {self.address}.0 --compute-partition {self.entry_mode}"
         return (
             f"Card {self.address} is not back in {self.entry_mode}: "
-            f"{self.problem or 'its sweep was killed'}. Run `leverbook restore`, or `{by_hand}`."
+            f"{self.problem or 'its sweep was killed'}. "
+            f"Run `leverbook restore`, or `{self.by_hand()}`."
         )
 
 
@@ -133,8 +136,12 @@ def put_back(node: Node, record: Record, benchmarks: Collection[psutil.Process] 
     return False
 
 
+def _needs_set(node: Node, record: Record) -> bool:
+    return record.set_unconfirmed or not is_in_entry_mode(node, record)
+
+
 def _set_entry_mode(node: Node, record: Record) -> str | None:
-    if not record.set_unconfirmed and is_in_entry_mode(node, record):
+    if not _needs_set(node, record):
         return None
     try:
         said = node.request_mode(record.address, record.entry_mode)
@@ -161,17 +168,21 @@ def restore_cards(sudo: bool = False, allow_busy: bool = False) -> list[Record]:
         return []
     with locked(commands.real_node(), HANDOVER_S):
         records = all_records(commands.real_node())
-        for record in records:
-            node = commands.real_node(sudo or record.sudo)
-            stop_benchmarks(record.sweep_id)
-            # Time has passed, and somebody else's job may have the card by now.
-            unchecked = allow_busy or is_in_entry_mode(node, record)
-            busy = not unchecked and occupants(node, record.address, patience_s=commands.SETTLE_S)
-            if busy:
-                record.problem = f"{busy}, and only --allow-busy sets a card that may be in use"
-            else:
-                put_back(node, record)
+        # A restore that stopped half way would leave a card changed, and say nothing of it.
+        with suppress(KeyboardInterrupt), interrupts_deferred():
+            for record in records:
+                _restore(commands.real_node(sudo or record.sudo), record, allow_busy)
     return records
+
+
+def _restore(node: Node, record: Record, allow_busy: bool) -> None:
+    stop_benchmarks(record.sweep_id)
+    # Time has passed, and somebody else's job may have the card by now.
+    unchecked = allow_busy or not _needs_set(node, record)
+    if busy := not unchecked and occupants(node, record.address, patience_s=commands.SETTLE_S):
+        record.problem = f"{busy}, and only --allow-busy sets a card that may be in use"
+    else:
+        put_back(node, record)
 
 
 def leftover_advice(node: Node, record: Record, mode: str) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -31,6 +33,10 @@ MASKS = (
     "CUDA_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
 )
+# A notebook's kernel sets these for itself. MPLBACKEND would break matplotlib in a benchmark.
+_KERNEL_VARIABLES = ("JPY_PARENT_PID", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE", "MPLBACKEND")
+# Refusals that come from amd-smi's front end or from sudo, and so name no status.
+_NOT_ROOT = re.compile(r"requires elevation|^sudo: a password|is not allowed to execute", re.M)
 _DRIVER = "/sys/class/kfd"
 _REFUSALS = {
     "NO_PERM": "it needs root; run as root, or pass --sudo",
@@ -140,10 +146,13 @@ class Node:
             command = (*self._as_root(), "set", "-g", target, "--compute-partition", mode)
             with interrupts_deferred():
                 said, _ = _run(command, SET_TIMEOUT_S, keep_open)
-            if (status := amd_smi.error_status(said)) != "BUSY":
+            status = amd_smi.error_status(said) or (_NOT_ROOT.search(said) and "NO_PERM")
+            if status != "BUSY":
                 break
         if status:
             reason = _REFUSALS.get(status, "see the kernel's log")
+            if status == "NO_PERM" and self.sudo:
+                reason = f"it needs root; allow {self.amd_smi[0]} in sudo with NOPASSWD"
             raise SetRefusedError(f"amd-smi refused to set {mode} ({status}): {reason}")
         return amd_smi.last_words(said)
 
@@ -171,8 +180,10 @@ def records_folder() -> Path:
 
 
 def unmasked_environment() -> dict[str, str]:
-    """Return our environment without device masks, which shift the indices of those we set."""
-    return {name: value for name, value in os.environ.items() if name not in MASKS}
+    """Return the user's environment without device masks, which shift the indices that we set."""
+    in_kernel = "matplotlib_inline" in os.environ.get("MPLBACKEND", "")
+    dropped = MASKS + (_KERNEL_VARIABLES if in_kernel else ())
+    return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
 def polling(patience_s: float, interval_s: float = 0.5) -> Iterator[float]:
@@ -192,23 +203,43 @@ def _find(tool: str) -> str:
 
 
 def _run(
-    command: tuple[str, ...], timeout_s: int = READ_TIMEOUT_S, keep_open: tuple[int, ...] = ()
+    command: tuple[str, ...], timeout_s: float | None = None, keep_open: tuple[int, ...] = ()
 ) -> tuple[str, bool]:
     """Return all that a command printed, or why it printed nothing, and whether it exited 0."""
+    timeout_s = timeout_s or READ_TIMEOUT_S
     try:
-        done = subprocess.run(
+        child = subprocess.Popen(
             command,
-            input="Y\n",  # some builds ask before a set
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            timeout=timeout_s,
             env=unmasked_environment(),
             pass_fds=keep_open,
             start_new_session=True,  # so that Ctrl-C cannot cut a set short
         )
-    except subprocess.TimeoutExpired:
-        return f"it did not answer within {timeout_s} s", False
     except OSError as error:
         return f"{command[0]} could not be started ({error.strerror})", False
-    return f"{done.stdout}\n{done.stderr}", done.returncode == 0
+    try:
+        # Some builds ask before a set.
+        return "\n".join(child.communicate("Y\n", timeout_s)), child.returncode == 0
+    except subprocess.TimeoutExpired:
+        return f"it did not answer within {timeout_s:g} s", False
+    finally:
+        if child.returncode is None:
+            _abandon(child)
+
+
+def _abandon(child: subprocess.Popen[str]) -> None:
+    """End a command and all behind its wrapper, or a late set could undo the restore.
+
+    The waits are short, as a command that is stuck in the driver never ends.
+    """
+    # sudo passes SIGTERM on to a command that we may not signal, and cannot pass on SIGKILL.
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(OSError):
+            os.killpg(child.pid, number)
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=1)
+            return

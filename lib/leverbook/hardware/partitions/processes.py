@@ -18,18 +18,23 @@ GRACE_S = 5.0
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Let the block finish, then deliver a Ctrl-C that came meanwhile."""
+    """Let the block finish, then deliver a Ctrl-C, SIGTERM or SIGHUP that came meanwhile."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
-    earlier = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    earlier = {
+        number: signal.signal(number, lambda caught, _: received.append(caught))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, earlier)
-        if received:
-            signal.raise_signal(signal.SIGINT)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        for caught in dict.fromkeys(received):
+            signal.raise_signal(caught)
 
 
 def identify(pids: Iterable[int]) -> list[psutil.Process]:

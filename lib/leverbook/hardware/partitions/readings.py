@@ -55,7 +55,14 @@ def read_partition(
     if latency_pattern:
         fields = {name: value for name, value in fields.items() if name not in _LATENCY_FIELDS}
         fields |= _search_log(folder, {"latency_ms": latency_pattern})
-    figures = {name: _number(name, value) for name, value in fields.items()}
+    # A figure that we can do without, such as a latency of NaN, is unknown and costs no mode.
+    needed = {"failed", next((name for name in THROUGHPUT_UNITS if name in fields), None)}
+    figures = {}
+    for name, value in fields.items():
+        if (number := _number(name, value)) is not None:
+            figures[name] = number
+        elif name in needed or (latency_pattern and name == "latency_ms"):
+            raise ModeError(f"reported {value!r:.40} as its {name}, which is not a usable number")
     if figures.get("failed"):
         raise ModeError(f"reported {figures['failed']:g} failed requests")
     if throughputs := {name: figures[name] for name in THROUGHPUT_UNITS if figures.get(name)}:
@@ -129,7 +136,7 @@ def _search_log(folder: Path, patterns: dict[str, str]) -> dict[str, Any]:
     return found
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: Any) -> float | None:
     if name == "failed" and isinstance(value, bool):
         return float(value)
     text = str(value).strip()
@@ -137,4 +144,4 @@ def _number(name: str, value: Any) -> float:
         number = float(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
         if math.isfinite(number) and number >= 0:
             return number
-    raise ModeError(f"reported {value!r:.40} as its {name}, which is not a usable number")
+    return None

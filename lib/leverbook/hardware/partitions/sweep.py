@@ -83,8 +83,7 @@ class Sweep:
                     pass
             sweep._end("killed")
         if sweep.state == "killed" or sweep.not_restored:
-            record = sweep.open_record()
-            sweep.not_restored = record.advice() if record else None
+            sweep.not_restored = sweep._why_not_restored()
         return sweep
 
     @property
@@ -134,6 +133,20 @@ class Sweep:
 
     def save(self) -> None:
         write_json(Path(self.folder, JOURNAL), {"format": 1, **asdict(self)})
+
+    def _why_not_restored(self) -> str | None:
+        if record := self.open_record():
+            return record.advice()
+        # Only a restore removes a record from its folder. A container takes the folder with it.
+        if self.node.simulated or os.path.isdir(self.node.records):
+            return None
+        record = Record(self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo)
+        if custody.is_in_entry_mode(self.node, record):
+            return None
+        return (
+            f"Card {record.address} is not known to be back in {record.entry_mode}, and its record "
+            f"in {self.node.records} is out of reach. On its node, run `{record.by_hand()}`."
+        )
 
     def _require_as_planned(self, allow_busy: bool) -> None:
         node, card = self.node, self.card

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -15,7 +15,7 @@ from leverbook.hardware.partitions.benchmark import Benchmark, Run
 from leverbook.hardware.partitions.cards import Card, Layout
 from leverbook.hardware.partitions.custody import Record
 from leverbook.hardware.partitions.guard import Guard
-from leverbook.hardware.partitions.node import ModeError, SetRefusedError
+from leverbook.hardware.partitions.node import ModeError, SetRefusedError, polling
 
 if TYPE_CHECKING:
     from leverbook.hardware.partitions.sweep import Sweep
@@ -89,9 +89,20 @@ class HeldCard:
         run = sweep.benchmark.run(
             layout, folder, sweep.sweep_id, self.guard, lambda: sweep.node.power_w(index)
         )
-        if tuple(sweep.node.agents(sweep.card.address)) != layout.partitions:
-            raise ModeError("something else repartitioned this node during the run")
+        self._require_unchanged(layout)
         trial.runs.append(run)
+
+    def _require_unchanged(self, layout: Layout) -> None:
+        """One failed reading does not throw away a run that may have taken an hour."""
+        for _ in polling(commands.SETTLE_S):
+            with suppress(AmdSmiError, ModeError):
+                if agents := tuple(self.sweep.node.agents(self.sweep.card.address)):
+                    if agents != layout.partitions:
+                        break
+                    return
+        else:
+            raise ModeError("the card could not be read after the run; see the kernel's log")
+        raise ModeError("something else repartitioned this node during the run")
 
     def _set(self, mode: str) -> Layout:
         node, card = self.sweep.node, self.sweep.card

@@ -35,7 +35,8 @@ def answer(sweep: Sweep, comparison: Comparison, choice: Choice) -> Answer:
     title = _verdict(sweep, comparison, choice)
     points = [_mode_line(row, comparison.unit) for row in comparison.modes.to_dict("records")]
     points += _beyond_limit(comparison, choice) + _advice(comparison, choice)
-    tone: Tone = "good" if choice.best and sweep.state == "finished" else "warn"
+    is_whole = sweep.state == "finished" and not comparison.modes["status"].eq("unmeasured").any()
+    tone: Tone = "good" if choice.best and is_whole else "warn"
     if sweep.not_restored:
         title, points, tone = sweep.not_restored, [title, *points], "bad"
     elif sweep.state == "planned":
