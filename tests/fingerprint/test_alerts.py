@@ -87,19 +87,11 @@ def test_bad_captures_become_alerts(tmp_path):
     assert not read_platform(tmp_path / "absent")
 
 
-def test_partition_mode_must_hold_on_every_card():
-    spx, cpx = mi300x("0000:05:00.0"), mi300x("0000:06:00.0", current_compute_partition="CPX")
-    assert platform_of(cpx, cpx).check_partition("cpx") == []
-    assert platform_of(cpx, spx | cpx, {}).check_partition("CPX") == [
-        "The partition mode on node02 is 1 × CPX, 1 × SPX, not CPX.",
-        "The partition mode on node03 is unknown (no GPU was found), not CPX.",
-    ]
-    assert Platform().check_partition("CPX")
-
-
 @pytest.mark.parametrize(
     ("files", "code", "words"),
     [(mi300x("0000:05:00.0", current_compute_partition="CPX"), 0, ""),
+     (mi300x("0000:05:00.0") | mi300x("0000:06:00.0", current_compute_partition="CPX"), 2,
+      "are in CPX and SPX"),
      (mi300x("0000:05:00.0"), 2, "are in SPX"), ({}, 2, "no partition mode")],
 )  # fmt: skip
 def test_a_node_refuses_another_mode(tmp_path, monkeypatch, capsys, files, code, words):

@@ -105,10 +105,11 @@ def test_names_and_values_match_whole(knob, attributes, value):
 
 def test_exit_codes_rank_wrong_over_unresolved(epyc):
     assert audit_exit_code(audit(epyc, TUNED_BIOS)) == 0
+    assert audit_exit_code(audit(epyc, TUNED_BIOS), incomplete=True) == 2
     assert audit_exit_code(audit(epyc)) == 2
     assert audit_exit_code(audit(epyc, profile=load_profile("os"))) == 0
     wrong = audit(with_governor(epyc, "powersave"))
-    assert audit_exit_code(wrong) == 1
+    assert audit_exit_code(wrong) == audit_exit_code(wrong, incomplete=True) == 1
     assert list(wrong.index[wrong.verdict == "fail"]) == ["governor"]
     assert "cpupower" in wrong.remedy["governor"]
 

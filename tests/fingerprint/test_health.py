@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from leverbook.hardware.health.isolate import isolate
 from leverbook.hardware.health.limits import Limits
 from leverbook.hardware.health.prolog import write_prolog
 from leverbook.hardware.health.readings import Reading
+from leverbook.jobs import survey
 from leverbook.onnode import probe_cpu, probe_torch
 from leverbook.onnode.probe_children import run_children
 from support.nodes import CPU, pci_device, sysfs, write_root
@@ -20,6 +22,11 @@ from support.nodes import CPU, pci_device, sysfs, write_root
 
 def judged(readings, **limits):
     return judge_health(readings, Limits(**limits), tolerance=0.15)
+
+
+def test_an_answer_that_was_cut_short_is_no_answer():
+    outputs = [SimpleNamespace(stdout=survey.MARK + text, exit_code=0) for text in ("[1]", "[1")]
+    assert list(map(survey._answer, outputs)) == [[1], None]
 
 
 def memory(host, *samples, part="NUMA 0", hardware="48 cores"):

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -270,7 +270,9 @@ class Survey:
 def _answer(output: NodeOutput) -> Any:
     for line in output.stdout.splitlines():
         if line.startswith(MARK) and output.exit_code == 0:
-            return json.loads(line.removeprefix(MARK))
+            # A line that was cut short costs its node, not the survey.
+            with suppress(ValueError):
+                return json.loads(line.removeprefix(MARK))
     return None
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import Exit
 from leverbook.hardware.audit.bios import Bios, Setting, read_setting
@@ -13,6 +11,9 @@ from leverbook.hardware.audit.effective import EFFECTS, Clocks, Effect, determin
 from leverbook.hardware.audit.profile import Knob, Profile, folded
 from leverbook.hardware.nodes import Node, Platform
 from leverbook.hardware.nodes.capture import Unknown
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 COLUMNS = ["host", "knob", "label", "wanted", "bios_attribute", "bios_value", "effective"]
 COLUMNS += ["layer", "verdict", "note", "remedy"]
@@ -25,6 +26,8 @@ def audit_nodes(
 
     The verdict is pass, fail, unknown or not applicable; or recorded, where nothing is wanted.
     """
+    import pandas as pd
+
     rows = []
     for node in platform.nodes:
         bios = bioses.get(node.host)
@@ -42,12 +45,15 @@ def audit_nodes(
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def audit_exit_code(findings: pd.DataFrame) -> Exit:
-    """Return 1 if a knob is wrong, else 2 if a wanted one is unresolved, else 0."""
+def audit_exit_code(findings: pd.DataFrame, incomplete: bool = False) -> Exit:
+    """Return 1 if a knob is wrong, else 2 if a wanted one is unresolved, else 0.
+
+    An audit is `incomplete`, and so unresolved, when a node or its BMC did not answer.
+    """
     verdicts = set(findings.verdict[findings.wanted.notna()])
     if "fail" in verdicts:
         return Exit.BAD_ANSWER
-    return Exit.REFUSED if "unknown" in verdicts else Exit.DONE
+    return Exit.REFUSED if incomplete or "unknown" in verdicts else Exit.DONE
 
 
 def _setting(knob: Knob, bios: Bios | None) -> Setting:

@@ -58,23 +58,6 @@ class Platform:
                 )
         return sentences
 
-    def check_partition(self, mode: str) -> list[str]:
-        """Say which nodes have a GPU that is not known to be in the compute mode `mode`."""
-        if not self.nodes:
-            return [f"No node was recorded, so the partition mode {mode} cannot be confirmed."]
-        wrong: dict[str, list[str]] = {}
-        for node in [*self.nodes, *self.at_end]:
-            modes = {(card.compute_partition or "").upper() for card in node.gpus}
-            if modes != {mode.upper()}:
-                found = node.shown("gpu_compute_partition")
-                if found is None or found.upper() == mode.upper():
-                    found = f"unknown ({node.unknown.get('gpu_compute_partition', 'on some GPUs')})"
-                wrong.setdefault(found, []).append(node.host)
-        return [
-            f"The partition mode on {short_hosts(hosts)} is {found}, not {mode.upper()}."
-            for found, hosts in wrong.items()
-        ]
-
     def _disagreements(self) -> Iterator[str]:
         for name in _COMPARED:
             if len(found := groups(self.nodes, name)) > 1:
