@@ -40,15 +40,16 @@ def command(options: StageOptions, **flags: Any) -> int:
     from leverbook.loop.ledger import lock_campaign
 
     parameters = options.parameters("iter", **flags)
-    where = [parameters.get(name) for name in ("workload", "site", "out")]
-    folder = campaign_folder(where[0], where[1], where[2], parameters.pop("fresh", False))
+    workload, site, out, fresh = map(parameters.get, ("workload", "site", "out", "fresh"))
+    # An old campaign in --out is set aside by the notebook, once it has checked the input.
+    folder = campaign_folder(workload, site, out, bool(fresh and not out))
     if options.notebooks:
         os.environ["LEVERBOOK_NOTEBOOKS"] = os.path.abspath(options.notebooks)
     # Each notebook locks the ledger; this keeps a second command out between two of them.
     lock = lock_campaign(folder, _LOCK, wait_s=0)
     try:
         while _iterate(options, folder, parameters):
-            pass
+            parameters["fresh"] = False
         return conclude(folder, [options.execute("story", folder, {})])
     except InputError:
         _remove_if_unused(folder)
