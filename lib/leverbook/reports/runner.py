@@ -71,6 +71,9 @@ class _Kernel:
                 )
                 kernel._manager = self
 
+            async def _async_interrupt_kernel(self) -> None:
+                """Shutting down interrupts first, which only makes an idle kernel complain."""
+
         return Manager
 
     def before_cell(self, cell: Any, cell_index: int) -> None:
