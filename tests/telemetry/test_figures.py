@@ -264,3 +264,25 @@ def test_real_gpus_that_spin_during_checkpoints_are_not_taken_for_busy(data):
     telemetry = read_telemetry(data / "telemetry" / "h100x8-training-nvidia-smi.csv.gz")
     warnings = data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry))
     assert "overstates the work of 7 of 8 GPUs" in warnings[-1]
+
+
+@pytest.mark.parametrize(("name", "blank"), [(POWER, 65_535), (COUNTER, 9.2e18)])
+def test_a_sensors_all_ones_is_no_reading(tmp_path, name, blank):
+    samples = changed(without(job(), ENERGY), lambda t, v: np.where(t == 50, blank, v), name)
+    telemetry = load(tmp_path, samples)
+    assert measure_energy(telemetry).energy_j == pytest.approx(WHOLE_J)
+    assert measure_counters(telemetry).foms["matrix_tflops"] == pytest.approx(400)
+
+
+def test_a_critical_temperature_is_pointed_out(tmp_path):
+    hot = changed(job(), lambda t, v: 103, "rocm_temperature_celsius", instance="node01", card="1")
+    telemetry = load(tmp_path, hot)
+    [warning] = data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry))
+    assert warning.startswith("node01 GPU 1 reached 103")
+
+
+def test_impossible_parameters_are_refused(tmp_path):
+    with pytest.raises(InputError, match="clock_offset_s"):
+        load(tmp_path, job(), clock_offset_s=1e12)
+    with pytest.raises(InputError, match="samples: is -5"):
+        measure_energy(load(tmp_path, job()), samples=-5)

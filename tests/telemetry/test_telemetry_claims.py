@@ -55,6 +55,10 @@ FAULTS = {
         {"throttling": "node02 GPU 1"},
     ),
     "every clock moves": (changed(NOISY, lambda t, v: np.where(t % 4, v, 0.7 * v), "sclk"), {}),
+    "a lone GPU": (
+        throttled(job(hosts=["node02"], gpus=1), card="0"),
+        {"throttling": "node02 GPU 0 is throttled."},
+    ),
     "idle at a low clock": (changed(throttled(NOISY), lambda *_: 0, "utilization", **GPU), {}),
     "new errors": (
         changed(NOISY, lambda t, _: 2 * (t > 0), "ras", **GPU),

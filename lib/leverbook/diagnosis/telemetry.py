@@ -102,10 +102,11 @@ def _idle(gpus: pd.DataFrame, limits: TelemetryLimits) -> Claim | None:
 
 
 def _throttling(gpus: pd.DataFrame, limits: TelemetryLimits) -> Claim | None:
-    # Under a power cap every GPU's clock moves; that counts only beyond the peers', or when hot.
+    # Under a power cap every GPU's clock moves; where there are peers, that counts only beyond
+    # theirs, or when hot.
     beyond_peers = gpus.slow_share - gpus.slow_share.quantile(0.5, interpolation="lower")
-    is_hot = gpus.peak_temperature_c >= limits.hot_c
-    is_slow = beyond_peers.where(~is_hot, gpus.slow_share) >= limits.slow_share
+    has_no_excuse = (gpus.peak_temperature_c >= limits.hot_c) | (gpus.slow_share.count() == 1)
+    is_slow = beyond_peers.where(~has_no_excuse, gpus.slow_share) >= limits.slow_share
     is_flagged = (gpus.throttle_events > 0) | (gpus.throttled_share >= limits.slow_share)
     rows = gpus[is_slow | is_flagged].sort_values(
         ["slow_share", "throttle_events"], ascending=False
@@ -117,8 +118,8 @@ def _throttling(gpus: pd.DataFrame, limits: TelemetryLimits) -> Claim | None:
     if worst.slow_share > 0:
         finding += (
             f" For {worst.slow_share:.0%} of its busy time {worst['name']} runs "
-            f"{1 - worst.slow_clock_mhz / worst.usual_clock_mhz:.0%} below the usual clock, and "
-            "ranks that step together wait for the slowest."
+            f"{1 - worst.slow_clock_mhz / worst.usual_clock_mhz:.0%} below the usual clock"
+            + (", and ranks that step together wait for the slowest." if len(gpus) > 1 else ".")
         )
     return _claim(
         "throttling",

@@ -180,8 +180,9 @@ class SecondReading:
     @cached_property
     def _usual_mhz(self) -> float:
         busy = (self._busy("clock_mhz", gpu) for gpu in self._pieces["clock_mhz"])
-        medians = [np.median(clocks) for clocks in busy if len(clocks)]
-        return np.quantile(medians, 0.5, method="higher") if medians else np.nan
+        working = [clocks for clocks in busy if len(clocks)]
+        levels = [np.percentile(clocks, 50 if len(working) > 1 else 75) for clocks in working]
+        return np.quantile(levels, 0.5, method="higher") if levels else np.nan
 
 
 def _spacing_s(times_s: np.ndarray) -> float:

@@ -18,6 +18,8 @@ _MAD_PER_SIGMA = 0.6745
 STAGGER_S = 5.0
 # The part of a GPU's busy time at low power that is worth a warning.
 NOTED_WAITING = 0.25
+# Omnistat calls this temperature critical.
+CRITICAL_C = 100
 
 _TOPICS = {
     "utilization_pct": "GPU utilization",
@@ -108,6 +110,11 @@ def data_warnings(telemetry: Telemetry, gpus: pd.DataFrame, gaps: pd.DataFrame) 
         warnings.append(
             f"The window lasts {telemetry.window.seconds:.2g} s and samples are "
             f"{telemetry.interval_s:.2g} s apart, so the telemetry's figures are rough."
+        )
+    if len(gpus) and len(hot := gpus[gpus.peak_temperature_c >= CRITICAL_C]):
+        warnings.append(
+            f"{listing(list(hot.name))} reached {hot.peak_temperature_c.max():.0f} °C; "
+            "have the cooling checked."
         )
     if len(gpus) and len(waiting := gpus[gpus.low_power_share > NOTED_WAITING]):
         warnings.append(

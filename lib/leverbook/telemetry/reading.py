@@ -44,6 +44,8 @@ def read_telemetry(
     """
     if counter_mode not in (None, *COUNTER_MODES):
         raise InputError(f"counter_mode: is '{counter_mode}'; write {', '.join(COUNTER_MODES)}.")
+    if not abs(clock_offset_s) < _EPOCH_FROM_S:
+        raise InputError(f"clock_offset_s: {clock_offset_s:g} is over 30 years; give seconds.")
     edges = _parse_edges(window) if window and len(window) != 1 else None
     dated = Window(*edges) if edges and edges[0] >= _EPOCH_FROM_S else None
     if os.path.isfile(os.path.join(source, "telemetry", COLLECTION_NAME)):

@@ -59,9 +59,7 @@ def timeline(telemetry: Telemetry, metric: str) -> pd.DataFrame:
 def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
     """Return a row for each GPU. Errors and throttle events are counted over the whole job."""
     clocks = {gpu: _while_busy(telemetry, "clock_mhz", gpu) for gpu in telemetry.gpus}
-    # The upper median, so that of two GPUs the faster sets the standard.
-    medians = sorted(np.median(values) for values in clocks.values() if len(values))
-    usual_mhz = medians[len(medians) // 2] if medians else np.nan
+    usual_mhz = _usual_clock_mhz([values for values in clocks.values() if len(values)])
     rows = []
     for gpu, busy_clocks in clocks.items():
         device = _Figures(telemetry, gpu)
@@ -178,6 +176,14 @@ class _Figures:
     def _values(self, metric: str) -> list[Floats]:
         inside = (part.values[_rows(part, self._telemetry.window)] for part in self._parts(metric))
         return [values for values in inside if len(values)]
+
+
+def _usual_clock_mhz(busy_clocks: list[Floats]) -> float:
+    """Of two GPUs the faster sets the standard, and of one alone its better times do."""
+    if len(busy_clocks) == 1:
+        return float(np.quantile(busy_clocks[0], 0.75))
+    medians = sorted(float(np.median(values)) for values in busy_clocks)
+    return medians[len(medians) // 2] if medians else np.nan
 
 
 def _power_cap_w(device: _Figures, model: str | None) -> float:

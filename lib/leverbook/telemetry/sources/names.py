@@ -150,6 +150,17 @@ JOB_SERIES = {
     "job_id": "(.+_)?gpu_gfx_activity",
 }
 UNNAMED_HOST = "host"
+# A sensor with no reading can give all ones instead: 65,535 from amd-smi, or near 2**63 in DCGM.
+_POSSIBLE = {
+    "utilization_pct": (0, 101),
+    "memory_busy_pct": (0, 101),
+    "power_w": (0, 10_000),
+    "clock_mhz": (0, 30_000),
+    "memory_clock_mhz": (0, 30_000),
+    "temperature_c": (-50, 250),
+    "memory_temperature_c": (-50, 250),
+}
+_ANY_NUMBER = (-9e18, 9e18)
 
 
 def look_up(labels: Mapping[str, str], *, column: bool = False) -> tuple[int, Name] | None:
@@ -171,10 +182,11 @@ def _rows_matching(text: str, column: bool) -> list[tuple[int, Name]]:
 def named_series(
     labels: Mapping[str, str], row: tuple[int, Name], times_s: Floats, values: Floats
 ) -> Series:
-    """Put samples under our name and unit, leaving out those that hold no number."""
+    """Put samples under our name and unit, leaving out those that hold no possible reading."""
     preference, name = row
-    if not (finite := np.isfinite(values)).all():
-        times_s, values = times_s[finite], values[finite]
+    lowest, highest = _POSSIBLE.get(name.metric, _ANY_NUMBER)
+    if not (possible := (values >= lowest) & (values <= highest)).all():
+        times_s, values = times_s[possible], values[possible]
     if name.bits:
         values = (values.astype(np.int64) & name.bits > 0).astype(float)
     gpu = first_label(labels, GPU_LABELS)

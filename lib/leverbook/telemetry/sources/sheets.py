@@ -96,7 +96,7 @@ def _read_log(sheet: Sheet, header: int, time_column: int) -> Iterator[Series]:
         for heading, name, values in readings:
             named = named_series(labels | {"__name__": heading}, name, device_times_s, values[rows])
             # rocm-smi's logs have an activity accumulator under amd-smi's name for utilization.
-            if not (named.metric == "utilization_pct" and (named.values > 100).any()):
+            if not (named.metric == "utilization_pct" and (values[rows] > 101).mean() > 0.5):
                 yield replace(named, zoneless=zoneless)
 
 
