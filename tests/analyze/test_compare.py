@@ -2,6 +2,7 @@ import pytest
 
 from leverbook import InputError
 from leverbook.diagnosis import Side, compare_runs, unlike_sides
+from leverbook.reports.comparison import show_change
 from leverbook.traces import Recording, read_recording
 from support import leverbook, read_result
 from support.browser import open_report
@@ -67,3 +68,11 @@ def test_command_puts_the_loader_first(data, tmp_path, browser):
     assert total == pytest.approx(result["before_ms"] * (result["step_time_ratio"] - 1))
     assert "24% shorter" in open_report(browser, tmp_path / "report.html").inner_text("#answer")
     assert leverbook("compare", pair[0]).returncode == 2
+
+
+def test_a_trace_that_lost_its_kernels_is_no_speed_up(data):
+    whole, lost = (
+        Side(read_recording(data / "damaged-traces" / f"{name}.json"))
+        for name in ("base", "missing_stream")
+    )
+    assert show_change(compare_runs(whole, lost)).startswith("No verdict: in the 'after' trace")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from leverbook import InputError, traces
+from leverbook.reports.findings import answer_sentence
 from leverbook.traces.synthetic import SyntheticJob, simulate
 from support.traces import judged_claims, launched, planted, span, write
 
@@ -112,7 +113,7 @@ def test_export_puts_ranks_on_one_clock(tmp_path):
     assert first == pytest.approx(second, abs=0.01)
     with pytest.raises(InputError, match="has no step 99"):
         traces.export_aligned(recording, tmp_path / "x.json", steps=[99])
-    with pytest.raises(InputError, match="one of the traces"):
+    with pytest.raises(InputError, match="is a recorded trace"):
         traces.export_aligned(recording, recording.summaries[0].path)
 
 
@@ -161,3 +162,59 @@ def test_real_gloo_job(tmp_path):
         event["ts"] += 4e6
     path.write_text(json.dumps(trace))
     assert straggler_of(tmp_path / "late").rank == 1
+
+
+def synced_job(folder, ranks, delay_us):
+    """Each step: a checkpoint on late ranks, 10 ms of compute, an all-reduce and `.item()`."""
+    events, now = [[] for _ in range(ranks)], 10**9
+    for step in range(6):
+        end = now + max(delay_us(rank, step) for rank in range(ranks)) + 10_300
+        for rank, own in enumerate(events):
+            at, number = now + delay_us(rank, step), 10 * step
+            own += [
+                span("user_annotation", f"ProfilerStep#{step}", now, end + 5 - now),
+                span("user_annotation", "checkpoint", now, at - now),
+                *launched("k", at, at + 5, 10_000, number + 1),
+                *launched(
+                    "ncclKernel_AllReduce", at + 3, at + 10_005, end - at - 10_005, number + 2
+                ),
+                span("cuda_runtime", "cudaStreamSynchronize", at + 6, end - at - 1),
+            ]
+        now = end + 5
+    for rank, own in enumerate(events):
+        write(folder / f"{rank}.json", own, distributedInfo={"rank": rank, "world_size": ranks})
+    return folder
+
+
+def test_a_straggler_is_doing_what_follows_its_sync(tmp_path):
+    late = straggler_of(synced_job(tmp_path, 2, lambda rank, step: 8000 * rank))
+    assert (late.rank, late.kind, late.culprit) == (1, "host_other", "checkpoint")
+    assert late.extra_ms == pytest.approx(8)
+
+
+def test_ranks_that_are_late_together_are_named_together(tmp_path):
+    job = synced_job(tmp_path, 5, lambda rank, step: 8000 * (rank in (1, 3)) + rank)
+    claim = judged_claims(job)["straggler"]
+    assert claim["finding"].startswith("Ranks 1 and 3 are late")
+    assert claim["verdict"] == "verified"
+
+
+def test_one_late_step_names_nobody(tmp_path):
+    assert straggler_of(synced_job(tmp_path, 2, lambda r, step: 80_000 * r * (step == 3))) is None
+
+
+def test_the_answer_names_the_late_rank_and_the_traces_left_out(tmp_path):
+    job = synced_job(tmp_path, 2, lambda rank, step: 40_000 * rank)
+    result = {"claims": list(judged_claims(job).values()), "diagnosis": "host_other"}
+    sentence = answer_sentence(result | {"basis": {"traces": [0, 1]}, "ranks": [0, 1, 2]})
+    assert sentence.endswith("wait for rank 1. Only 2 of the 3 traces could be judged.")
+
+
+def test_an_export_replaces_only_an_export_and_is_no_rank(tmp_path):
+    job = synced_job(tmp_path, 2, lambda rank, step: 0)
+    first = traces.read_recording(job / "0.json")
+    with pytest.raises(InputError, match="is a recorded trace"):
+        traces.export_aligned(first, job / "1.json")
+    for _ in range(2):
+        traces.export_aligned(first, job / "aligned.json")
+    assert "leverbook export" in traces.read_recording(job).skipped[job / "aligned.json"]

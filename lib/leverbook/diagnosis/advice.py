@@ -85,7 +85,7 @@ def transfer(copy: str) -> str:
     )
 
 
-def communication(collective: str, is_alone: bool) -> str:
+def communication(collective: str, is_alone: bool, has_gpu: bool) -> str:
     remedy = {
         "all_reduce": "Raise the batch size or accumulate gradients under no_sync(), reduce in "
         "bf16, and tune DDP's bucket_cap_mb.",
@@ -98,6 +98,8 @@ def communication(collective: str, is_alone: bool) -> str:
     }.get(collective, "Raise the work done between collectives, or overlap them with compute.")
     if is_alone:
         return f"{remedy} Some of this may be waiting for a late rank: analyze all ranks to see."
+    if not has_gpu:
+        return f"{remedy} Leave each rank a core for gloo's threads."
     return f"{remedy} If the bus bandwidth is low, see which transport NCCL_DEBUG=INFO reports."
 
 

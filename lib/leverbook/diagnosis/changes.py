@@ -37,6 +37,8 @@ class Comparison:
     parts: pd.DataFrame
     # False when a side marks no steps, and whole traces are compared.
     per_step: bool
+    # Why the times mean nothing, if a trace that gave one cannot carry a verdict.
+    withheld: str | None = None
 
     @property
     def before_ms(self) -> float:
@@ -86,9 +88,13 @@ def compare_runs(before: Side, after: Side) -> Comparison:
         columns=list(sides)
     )
     table = table[(table != 0).any(axis=1)].rename_axis(columns=None).reset_index()
-    return Comparison(
-        table.assign(delta_ms=table["after_ms"] - table["before_ms"]), has_steps or is_timed
+    doubts = (
+        f"in the '{column.removesuffix('_ms')}' trace, {side.recording.withheld}"
+        for column, side in sides.items()
+        if side.recording.withheld and not is_timed
     )
+    table["delta_ms"] = table["after_ms"] - table["before_ms"]
+    return Comparison(table, has_steps or is_timed, next(doubts, None))
 
 
 def _parts(recording: Recording, per_step: bool) -> list[tuple[str, str, str, str, float]]:
@@ -123,7 +129,7 @@ def unlike_sides(before: Side, after: Side) -> list[str]:
         if not len(side.recording):
             warnings.append(f"The '{name}' run has no trace, so the change cannot be explained.")
         elif not side.recording.step_time_s and not (before.timed_step_s and after.timed_step_s):
-            warnings.append(f"The '{name}' trace marks no steps, so whole traces are compared.")
+            warnings.append(f"The '{name}' trace has no whole steps, so whole traces are compared.")
     old, new = _facts(before), _facts(after)
     for (what, aspect), was in old.items():
         now = new[what, aspect]

@@ -11,6 +11,7 @@ from leverbook.diagnosis import advice
 from leverbook.diagnosis.claims import Claim, rank_claims
 from leverbook.files import plain
 from leverbook.hardware import Gpu
+from leverbook.telemetry.series import listing
 from leverbook.traces import (
     Recording,
     collective_table,
@@ -140,7 +141,8 @@ def _communication_claim(recording: Recording, matched: pd.DataFrame, share: flo
     subject = f"Collectives, chiefly {main}," if main else "Collectives"
     finding = f"{subject} hold up the step: compute hides {hidden:.0%} of their time."
     is_alone = not (matched["match"] >= 0).any()
-    return Claim("communication", share, finding, advice.communication(main, is_alone), evidence)
+    next_step = advice.communication(main, is_alone, recording.has_gpu)
+    return Claim("communication", share, finding, next_step, evidence)
 
 
 def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) -> Claim:
@@ -159,13 +161,16 @@ def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) 
     who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
     if late.whole_host:
         who = f"Host {late.host}, and rank {late.rank} most,"
+    charge = f"{who} is late: it causes {late.blame:.0%} of the waiting, and"
+    if late.companions:
+        names = listing([str(rank) for rank in sorted((late.rank, *late.companions))], 8)
+        charge = f"Ranks {names} are late: they cause {late.blame:.0%} of the waiting. {who}"
+    period = " a step" if len(recording.rank(late.rank).steps) else ""
     finding = (
-        f"{who} is late: it causes {late.blame:.0%} of the waiting, and spends "
-        f"{late.extra_ms:,.1f} ms "
-        f"a step more than the others {_DOING[late.kind]}"
+        f"{charge} spends {late.extra_ms:,.1f} ms{period} more than the others {_DOING[late.kind]}"
         + (f" ({late.culprit})." if late.culprit else ".")
     )
-    details = {"doing": late.kind, "whole_host": late.whole_host}
+    details = {"doing": late.kind, "whole_host": late.whole_host, "companions": late.companions}
     step = advice.straggler(late.kind)
     return Claim(
         "straggler", share, finding, step, evidence, rank=late.rank, host=late.host, details=details

@@ -39,7 +39,8 @@ def recheck_rank(path: Path, basis: Mapping[str, Any], peaks: Mapping[Path, Any]
         return _host_only(path, events, steps)
 
     comm = events.where(
-        "kernel", "(?i)" + "|".join([_COMM, *map(re.escape, filter(None, basis["comm_kernels"]))])
+        "kernel",
+        "(?i)" + "|".join([_COMM, *map(re.escape, filter(str.strip, basis["comm_kernels"]))]),
     )
     compute, copies = np.setdiff1d(events.where("kernel fill"), comm), events.where("copy")
     launch = launches_of(events, gpu)
@@ -53,7 +54,7 @@ def recheck_rank(path: Path, basis: Mapping[str, Any], peaks: Mapping[Path, Any]
             "kernels": events.spans(compute),
             "communication": events.spans(comm),
             "transfer": events.spans(copies),
-            "dataloader": events.spans(events.where("note", _LOADER)),
+            "dataloader": _loading(events, steps),
             "host_sync": _drained(events, gpu, launch, feeders),
             "host_dispatch": events.spans(host[np.isin(events.track[host], feeders)]),
         }
@@ -89,6 +90,24 @@ def _gpu_window(events: Events, gpu: np.ndarray, steps: np.ndarray) -> Spans:
         recent = gpu[events.end[gpu] - begin[0] >= -(end - begin).mean()]
         gpu = recent if len(recent) else gpu
     return _hull(events.spans(gpu))
+
+
+def _main_track(events: Events, steps: np.ndarray) -> int:
+    marks = steps if len(steps) else events.where("op")
+    marks = marks if len(marks) else events.where("note call")
+    return int(np.bincount(events.track[marks]).argmax())
+
+
+def _loading(events: Events, steps: np.ndarray) -> Spans:
+    """The main thread's time in a loader, and another thread's while the main one runs no op."""
+    loads = events.where("note", _LOADER)
+    if not len(loads) or (is_own := events.track[loads] == _main_track(events, steps)).all():
+        return events.spans(loads)
+    ops = events.where("op")
+    rows = {"own": loads[is_own], "other": loads[~is_own]}
+    rows["ops"] = ops[events.track[ops] == _main_track(events, steps)]
+    sweep = Sweep({name: events.spans(chosen) for name, chosen in rows.items()})
+    return sweep.spans(sweep.open["own"] | sweep.open["other"] & ~sweep.open["ops"])
 
 
 def _drained(events: Events, gpu: np.ndarray, launch: np.ndarray, feeders: np.ndarray) -> Spans:
@@ -127,13 +146,12 @@ def _host_only(path: Path, events: Events, steps: np.ndarray) -> RankFigures:
     everything, ops = events.where("op note call"), events.where("op")
     if not len(everything):
         raise InputError(f"{path}: holds no ops or annotations; record with ProfilerActivity.CPU.")
-    marks = next(rows for rows in (steps, ops, everything) if len(rows))
-    on_main = ops[events.track[ops] == np.bincount(events.track[marks]).argmax()]
+    on_main = ops[events.track[ops] == _main_track(events, steps)]
     gloo = events.where("note", "^gloo:")
     sweep = Sweep(
         {
             "window": events.spans(steps) if len(steps) else _hull(events.spans(everything)),
-            "dataloader": events.spans(events.where("note", _LOADER)),
+            "dataloader": _loading(events, steps),
             "kernels": events.spans(
                 np.setdiff1d(on_main, events.where("op", "c10d|^record_param_comms"))
             ),

@@ -61,7 +61,7 @@ def list_collectives(
 
 
 def find_waiting(by_rank: Mapping[int, list[Collective]]) -> tuple[dict[int, Spans], Counter[int]]:
-    """Return when each rank waited, and how much waiting each caused by arriving last."""
+    """Return when each rank waited, and how much waiting each caused by being among the last."""
     members: defaultdict[object, set[int]] = defaultdict(set)
     queues: defaultdict[tuple[object, object], dict[int, list[Collective]]] = defaultdict(dict)
     for rank, collectives in by_rank.items():
@@ -76,11 +76,12 @@ def find_waiting(by_rank: Mapping[int, list[Collective]]) -> tuple[dict[int, Spa
             continue
         for together in zip(*queue.values(), strict=True):
             # Counting back from the common end, the last to arrive starts the transfer.
-            last_arrival, last_rank = max(
-                (c.start - c.end, -rank) for rank, c in zip(queue, together, strict=True)
-            )
+            arrivals = {rank: c.start - c.end for rank, c in zip(queue, together, strict=True)}
+            first, last = min(arrivals.values()), max(arrivals.values())
             for rank, collective in zip(queue, together, strict=True):
-                waits[rank].append((collective.start, collective.end + last_arrival))
-                caused[-last_rank] += collective.end + last_arrival - collective.start
+                waits[rank].append((collective.start, collective.end + last))
+            late = [rank for rank, at in arrivals.items() if 10 * (last - at) <= last - first]
+            waited = last * len(arrivals) - sum(arrivals.values())
+            caused.update(dict.fromkeys(late, waited // len(late)))
     tables = {rank: np.array(pairs, np.int64).reshape(-1, 2) for rank, pairs in waits.items()}
     return {rank: (table[:, 0], table[:, 1]) for rank, table in tables.items()}, caused

@@ -25,12 +25,13 @@ _COLLECTIVE_OPS = r"c10d|^record_param_comms"
 _Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def divide_time(trace: Trace, whole: Intervals) -> pd.DataFrame:
+def divide_time(trace: Trace, whole: Intervals, syncs: bool = True) -> pd.DataFrame:
     """Return `start_ns`, `end_ns`, `kind` and `row` for pieces that tile `whole`, by start.
 
     `row` is the GPU event for work, the call for a sync, and the op for host compute; else -1.
+    Without `syncs`, their time goes to whatever the host did meanwhile.
     """
-    pieces = _host_pieces(trace, whole) if trace.gpu.empty else _gpu_pieces(trace, whole)
+    pieces = _host_pieces(trace, whole) if trace.gpu.empty else _gpu_pieces(trace, whole, syncs)
     starts, ends, rows = (np.concatenate(column) for column in zip(*pieces.values(), strict=True))
     kinds = np.repeat([KINDS.index(kind) for kind in pieces], [len(p[0]) for p in pieces.values()])
     order = np.argsort(starts, kind="stable")
@@ -64,7 +65,7 @@ def _claim(free: Intervals, start: np.ndarray, end: np.ndarray, rows: np.ndarray
     return starts, ends, rows[order][owner]
 
 
-def _gpu_pieces(trace: Trace, free: Intervals) -> dict[str, _Pieces]:
+def _gpu_pieces(trace: Trace, free: Intervals, syncs: bool) -> dict[str, _Pieces]:
     start, end = bounds(trace.gpu)
     pieces = {}
     for kind in WORK_KINDS:
@@ -72,16 +73,29 @@ def _gpu_pieces(trace: Trace, free: Intervals) -> dict[str, _Pieces]:
         pieces[kind] = _claim(free, start[rows], end[rows], rows)
         free -= Intervals.covering(start[rows], end[rows])
 
-    loader = Intervals.of(trace.annotations, named(trace.annotations, LOADER))
+    loader = loader_time(trace)
     pieces["dataloader"] = _plain(free & loader)
     free -= loader
-    drains = _drains(trace)
-    pieces["host_sync"] = _claim(free, *drains)
-    free -= Intervals.covering(*drains[:2])
+    if syncs:
+        drains = _drains(trace)
+        pieces["host_sync"] = _claim(free, *drains)
+        free -= Intervals.covering(*drains[:2])
     dispatching = dispatch_time(trace)
     pieces["host_dispatch"] = _plain(free & dispatching)
     pieces["host_other"] = _plain(free - dispatching)
     return pieces
+
+
+def loader_time(trace: Trace) -> Intervals:
+    """Return when the host waits for a batch: not while it runs ops and another thread loads."""
+    notes, main = trace.annotations, main_thread(trace)
+    is_loader = named(notes, LOADER)
+    in_background = is_loader & (notes["thread"].to_numpy() != main)
+    waiting = Intervals.of(notes, is_loader & ~in_background)
+    if not in_background.any():
+        return waiting
+    working = Intervals.of(trace.ops, trace.ops["thread"].to_numpy() == main)
+    return waiting | (Intervals.of(notes, in_background) - working)
 
 
 def launching_threads(trace: Trace) -> np.ndarray:
@@ -144,7 +158,7 @@ def main_thread(trace: Trace) -> int:
 
 def _host_pieces(trace: Trace, free: Intervals) -> dict[str, _Pieces]:
     notes = trace.annotations
-    loader = Intervals.of(notes, named(notes, LOADER))
+    loader = loader_time(trace)
     pieces = {"dataloader": _plain(free & loader)}
     free -= loader
 

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from leverbook.traces.activity import LOADER, blocking_calls, dispatch_time
+from leverbook.traces.activity import blocking_calls, dispatch_time, loader_time
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import CLOCK_SLACK_NS
-from leverbook.traces.model import NS_PER_MS, WORK_KINDS, Trace, is_kind, named, pick
+from leverbook.traces.model import NS_PER_MS, WORK_KINDS, Trace, is_kind, pick
 from leverbook.traces.steps import gpu_step_index, host_steps
 
 REPLAYED_STEPS = 3
@@ -47,7 +47,7 @@ class StepGraph:
     def _find_host_time(self, trace: Trace) -> None:
         whole = Intervals.covering([0], [max(self.window[1], self.host_window[1])])
         self._blocking = blocking_calls(trace)
-        loader = Intervals.of(trace.annotations, named(trace.annotations, LOADER))
+        loader = loader_time(trace)
         syncs = Intervals.of(trace.calls, self._blocking) - loader
         dispatch = dispatch_time(trace) - loader - syncs
         self.host_time = {

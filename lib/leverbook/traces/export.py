@@ -16,7 +16,7 @@ from leverbook.files import PathLike, replacing
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, names_at, pick
 from leverbook.traces.ranks import clock_offsets, match_collectives
-from leverbook.traces.recording import Recording
+from leverbook.traces.recording import EXPORT_MARK, Recording, is_export
 from leverbook.traces.steps import host_steps
 from leverbook.traces.summary import Summary, load_trace
 
@@ -40,8 +40,8 @@ def export_aligned(
 ) -> list[str]:
     """Write the given ranks and steps (default: all), gzipped for a `.gz`; return warnings."""
     target = Path(path)
-    if target.exists() and any(target.samefile(s.path) for s in recording.summaries):
-        raise InputError(f"{target}: is one of the traces being read; choose another name.")
+    if _is_a_recorded_trace(target):
+        raise InputError(f"{target}: is a recorded trace, and would be lost; choose another name.")
     chosen = [recording.rank(rank) for rank in dict.fromkeys(ranks)] or recording.summaries
     for summary in chosen:
         if missing := set(steps) - set(summary.steps["step"]):
@@ -53,7 +53,7 @@ def export_aligned(
     opener: Any = gzip.open if target.suffix == ".gz" else open
     try:
         with replacing(target) as scratch, opener(scratch, "wt", encoding="ascii") as file:
-            separator = '{"displayTimeUnit": "ms", "traceEvents": [\n'
+            separator = f'{{{EXPORT_MARK}, "displayTimeUnit": "ms", "traceEvents": [\n'
             for summary, origin in zip(chosen, origins, strict=True):
                 for event in _rank_events(summary, origin - min(origins), steps, python_frames):
                     file.write(separator + json.dumps(event))
@@ -69,6 +69,13 @@ def export_aligned(
             f"No collective ties rank {', '.join(unaligned)} to the rest: each keeps its own clock."
         ]
     return []
+
+
+def _is_a_recorded_trace(path: Path) -> bool:
+    try:
+        return not is_export(path)
+    except InputError:
+        return False
 
 
 def _rank_events(

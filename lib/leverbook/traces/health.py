@@ -8,7 +8,7 @@ import numpy as np
 
 from leverbook.traces.intervals import Intervals, bounds, enclosing
 from leverbook.traces.link import GRAPH_LAUNCH, KERNEL_LAUNCH, launched_earlier
-from leverbook.traces.model import NS_PER_MS, Device, Trace, is_kind, named, pick
+from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, pick
 from leverbook.traces.steps import stale_events
 
 # With more than this share of the GPU's events lost, idle time means nothing.
@@ -17,6 +17,7 @@ RECORD_AGAIN = (
     "Record again with both ProfilerActivity.CPU and CUDA, a warm-up step before the active ones "
     "and torch.cuda.synchronize() before the profiler stops; on ROCm 7.0, upgrade first."
 )
+COPY_AGAIN = "Copy the file again; or record again, with fewer steps, and let the export finish."
 
 _DAMAGE = {
     "truncated": "The file is truncated, so the result is partial: only whole events were kept",
@@ -49,20 +50,27 @@ def check_health(
         if damage[fault]
     ]
     dropped = damage["gpu_time"] + damage["overrun"]
+    is_cut = bool(damage["truncated"])
     if trace.gpu.empty:
-        # Kineto writes the GPU's events last.
-        lost_gpu_part = bool(damage["truncated"]) and trace.device != Device()
-        reason = _without_gpu(trace, other_categories, lost_gpu_part, warnings)
+        reason = _without_gpu(trace, other_categories, is_cut, warnings)
     else:
-        reason = _lost_launches(trace, dropped, bool(damage["truncated"]), warnings)
+        reason = _lost_launches(trace, dropped, is_cut, warnings)
+        if is_cut:
+            reason = _lost_with_the_end(trace) or reason
         warnings += _unattributed(trace) + _scope(trace)
+    timed = [trace.gpu] if len(trace.gpu) else [trace.ops, trace.annotations, trace.calls]
+    if not any(
+        (table["end_ns"].to_numpy() > table["start_ns"].to_numpy()).any() for table in timed
+    ):
+        reason = reason or "none of its ops or kernels takes any time"
     if dropped > MAX_LOST_SHARE * (dropped + len(trace.gpu)):
         reason = f"{dropped:,} of {dropped + len(trace.gpu):,} GPU events had unusable times"
     if damage["unreadable"] > MAX_LOST_SHARE * event_count:
         reason = f"{damage['unreadable']:,} of its events were unreadable"
     if reason:
         trace.withheld = reason
-        warnings.append(f"The verdict is withheld, because {reason}. {RECORD_AGAIN}")
+        remedy = COPY_AGAIN if is_cut or damage["unreadable"] else RECORD_AGAIN
+        warnings.append(f"The verdict is withheld, because {reason}. {remedy}")
     trace.warnings = [f"{trace.path.name}: {warning}" for warning in warnings]
 
 
@@ -71,15 +79,33 @@ def _events(count: int) -> str:
 
 
 def _without_gpu(
-    trace: Trace, other_categories: Counter[str], lost_gpu_part: bool, warnings: list[str]
+    trace: Trace, other_categories: Counter[str], is_cut: bool, warnings: list[str]
 ) -> str | None:
     warnings.append("There are no GPU events, so only the host is reported.")
     if launches := int(named(trace.calls, KERNEL_LAUNCH).sum()):
         return f"{launches:,} kernels were launched and none was recorded"
     if any(name.startswith(("mtia", "xpu", "hpu", "privateuse")) for name in other_categories):
         return "the work ran on an accelerator other than an AMD or NVIDIA GPU"
-    if lost_gpu_part:
-        return "the file ends before its GPU events"
+    # Kineto writes a thread at a time, and the GPU's events last.
+    return "the file is cut off before any GPU events and some of the host's" if is_cut else None
+
+
+def _lost_with_the_end(trace: Trace) -> str | None:
+    """A cut takes launches with their kernels. The ops, written first, show how much is gone."""
+    ops, calls = trace.ops, trace.calls
+    launch, op = trace.gpu["launch"].to_numpy(), trace.gpu["op"].to_numpy()
+    if not (op >= 0).any():
+        return "the file is cut off, and nothing shows how much of the GPU's work is missing"
+    last_launch = int(bounds(calls)[0][launch[launch >= 0]].max())
+    has_work = np.bincount(op[op >= 0], minlength=len(ops)) > 0
+    alike = ops.groupby(["name", "inputs"], observed=True).ngroup().to_numpy()
+    should_have = np.isin(alike, alike[has_work])
+    is_later = bounds(ops)[0] > last_launch
+    if (should_have & is_later).any() or is_later.mean() > MAX_LOST_SHARE:
+        trace.recorded_until_ns = last_launch
+    lost_share = max(1 - has_work.sum() / should_have.sum(), is_later.mean())
+    if lost_share > MAX_LOST_SHARE:
+        return f"the file is cut off, and the GPU work of about {lost_share:.0%} of its ops is lost"
     return None
 
 
@@ -105,12 +131,18 @@ def _lost_launches(trace: Trace, dropped: int, is_cut: bool, warnings: list[str]
     # Work still queued when the recording stopped leaves no hole in the timeline.
     last_answered = start[answered].max() if answered.any() and not is_cut else start.max() + 1
     holes = min(missing, int((lost & (start < last_answered)).sum()))
+    if answered.any() and (lost & (start > start[answered].max())).any():
+        trace.recorded_until_ns = int(start[answered].max())
     if holes > MAX_LOST_SHARE * launches or missing > launches / 2:
         return f"the GPU events of {missing:,} of {launches:,} kernel launches are missing"
     notes = trace.annotations[named(trace.annotations, "^nccl:")]
     is_collective = enclosing(notes, threads, start, end) >= 0
     is_collective |= pick(named(trace.ops, "^record_param_comms"), calls["op"].to_numpy(), 0) == 1
-    if (lost & is_collective).sum() > is_kind(gpu, "communication").sum():
+    recorded = is_kind(gpu, "communication").sum()
+    if (trace.world_size or 1) > 1 and not recorded and holes > 1 and answered.any():
+        # Older traces do not label collectives. Losses at the very start have another cause.
+        is_collective |= (start > start[answered].min()) & (start < last_answered)
+    if (lost & is_collective).sum() > recorded:
         return "the stream that carries its collectives is missing"
     return None
 

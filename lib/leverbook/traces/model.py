@@ -92,6 +92,8 @@ class Trace:
     warnings: list[str] = field(default_factory=list)
     # Why this trace cannot carry a verdict, if it cannot.
     withheld: str | None = None
+    # GPU work that the host launched after this time was not recorded.
+    recorded_until_ns: int | None = None
 
     @property
     def rank(self) -> int:

@@ -26,6 +26,8 @@ _UNMATCHABLE = ("send_recv",)
 MIN_STRAGGLER_SHARE = 0.05
 MIN_STEPS_LATEST = 0.75
 MIN_BLAME = 0.8
+# Ranks that wait less than this part of a collective's longest wait are late together.
+LATE_TOGETHER = 0.1
 
 
 def match_collectives(recording: Recording) -> pd.DataFrame:
@@ -165,8 +167,12 @@ def lateness_table(recording: Recording, matched: pd.DataFrame) -> pd.DataFrame:
 
 
 def _last_arrivals(matched: pd.DataFrame) -> pd.DataFrame:
-    waits = matched[matched["match"] >= 0].groupby("match")["wait_ns"]
-    return matched.loc[waits.idxmin(), ["rank", "step"]].assign(caused_ns=waits.sum().to_numpy())
+    """Share each collective's waiting among the ranks that came last to it."""
+    paired = matched[matched["match"] >= 0]
+    waits = paired.groupby("match")["wait_ns"]
+    is_last = paired["wait_ns"] <= LATE_TOGETHER * waits.transform("max")
+    caused_ns = waits.transform("sum") / is_last.groupby(paired["match"]).transform("sum")
+    return paired[["rank", "step"]].assign(caused_ns=caused_ns)[is_last]
 
 
 @dataclass(frozen=True)
@@ -175,43 +181,58 @@ class Straggler:
     host: str | None
     # True when the host's ranks are late together, and `rank` is only the latest of them.
     whole_host: bool
+    # Ranks of other hosts that are as late in the same steps. `blame` includes theirs.
+    companions: tuple[int, ...]
     blame: float
-    # What it spends more time on than the other ranks do, and how much more in a step.
+    # What it spends more time on than the other ranks do, and how much more in a step,
+    # or in all if there are no steps.
     kind: str
     extra_ms: float
     culprit: str
 
 
 def find_straggler(recording: Recording, matched: pd.DataFrame) -> Straggler | None:
-    """Name the rank, or the host, that the others wait for step after step."""
+    """Name the rank, the host or the few ranks that the others wait for step after step."""
     late = lateness_table(recording, matched)
     if late.empty or late["waiting_share"].mean() < MIN_STRAGGLER_SHARE:
         return None
     last = _last_arrivals(matched)
-    last["host"] = last["rank"].map(late.set_index("rank")["host"])
-    for unit in ("rank", "host") if late["host"].nunique() > 1 else ("rank",):
-        blame = late.groupby(unit)["blame"].sum()
-        latest_by_step = last.groupby(["step", unit])["caused_ns"].sum().unstack().idxmax(axis=1)
-        suspect = blame.idxmax()
-        if blame[suspect] >= MIN_BLAME and (latest_by_step == suspect).mean() >= MIN_STEPS_LATEST:
-            rank = int(late[late[unit] == suspect]["rank"].iloc[0])
-            peers = set(late[late[unit] != suspect]["rank"])
-            doing = _doing(recording, rank, peers)
-            return Straggler(
-                rank, recording.rank(rank).host, unit == "host", float(blame[suspect]), *doing
-            )
+    caused = last.groupby(["step", "rank"])["caused_ns"].sum().unstack(fill_value=0)
+    rank = int(late["rank"].iloc[0])
+    host = recording.rank(rank).host
+    is_habitual = caused.gt(caused.max(axis=1) / 2, axis=0).mean() >= MIN_STEPS_LATEST
+    suspects = {
+        "rank": late["rank"] == rank,
+        "host": late["host"].isin([host] if host else []),
+        "several": late["rank"].isin(caused.columns[is_habitual]),
+    }
+    for unit, chosen in suspects.items():
+        ranks, blame = late["rank"][chosen].tolist(), float(late["blame"][chosen].sum())
+        in_steps = caused.reindex(columns=ranks).sum(axis=1) > caused.sum(axis=1) / 2
+        is_few = rank in ranks and 2 * len(ranks) <= len(late)
+        if is_few and blame >= MIN_BLAME and in_steps.mean() >= MIN_STEPS_LATEST:
+            companions = tuple(sorted(set(ranks) - {rank})) if unit == "several" else ()
+            doing = _doing(recording, rank, set(late["rank"][~chosen]))
+            return Straggler(rank, host, unit == "host", companions, blame, *doing)
     return None
 
 
 def _doing(recording: Recording, rank: int, peers: set[int]) -> tuple[str, float, str]:
     late = recording.rank(rank)
     others = [summary for summary in recording.shown if summary.rank in peers]
-    extra = {
-        kind: late.time_ms[kind] - float(np.median([other.time_ms[kind] for other in others]))
-        for kind in KINDS
-        if kind != "communication"
-    }
-    kind = max(extra, key=extra.__getitem__)
+    kinds = [kind for kind in KINDS if kind != "communication"]
+    steps = stacked([late, *others], "steps")
+    if late.step_ms and (steady := steps[steps["role"] == "steady"])["rank"].nunique() > 1:
+        spent = steady.groupby("rank")[kinds].mean()
+    else:
+        spent = pd.DataFrame({s.rank: s.time_ms for s in [late, *others]}).T[kinds]
+        spent /= max(len(late.steps), 1)
+    extra = spent.loc[rank] - spent.drop(index=rank).median()
+    kind, extra_ms = str(extra.idxmax()), float(extra.max())
+    # Every rank makes the same syncs: what differs is what this one does after them.
+    if kind == "host_sync" and late.behind_syncs is not None:
+        kind, *names = late.behind_syncs.iloc[0][["kind", "op", "frame"]]
+        return kind, extra_ms, _place(names)
     table, keys, time = (
         ("work", ["op"], "gpu_ms")
         if kind in ("compute", "transfer")
@@ -223,9 +244,8 @@ def _doing(recording: Recording, rank: int, peers: set[int]) -> tuple[str, float
         for summaries in ([late], others)
     )
     gaps = own.sub(usual, fill_value=0)
-    names = np.atleast_1d(gaps.idxmax()).tolist() if len(gaps) else []
-    return (
-        kind,
-        extra[kind] / max(len(late.steps), 1),
-        " at ".join(name.partition("#_")[0] for name in names if name),
-    )
+    return kind, extra_ms, _place(np.atleast_1d(gaps.idxmax()).tolist() if len(gaps) else [])
+
+
+def _place(names: list[str]) -> str:
+    return " at ".join(name.partition("#_")[0] for name in names if name)

@@ -54,7 +54,7 @@ def read_trace(path: PathLike, comm_kernels: Sequence[str] = ()) -> Trace:
             "record again, and let the run reach the profiler's active steps."
         )
     extra = [comm_kernels] if isinstance(comm_kernels, str) else comm_kernels
-    gpu = tables.gpu_frame([*COMM_KERNELS, *filter(None, extra)])
+    gpu = tables.gpu_frame([*COMM_KERNELS, *filter(str.strip, extra)])
     distributed = _mapping(scan.header.get("distributedInfo"))
     trace = Trace(
         path=file,
@@ -209,6 +209,8 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _count(value: Any) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return int(value) if re.fullmatch(r"[0-9]{1,19}", str(value)) else None
 
 

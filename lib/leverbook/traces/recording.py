@@ -19,6 +19,9 @@ from leverbook.traces.raw import NotATrace, Scan
 from leverbook.traces.summary import Summary, summarize
 
 MAX_FOLDER_DEPTH = 4
+EXPORT_MARK = '"leverbookExport": 1'
+# TensorBoard's handler names each capture after its worker and the time.
+_CAPTURE_TIME = re.compile(r"\.\d{10,}\.pt\.trace\.json(\.gz)?$")
 _RANK_IN_NAME = re.compile(r"(?:rank|worker|(?<![a-z])r)[-_=]?(\d{1,7})(?!\d)|^(\d{1,7})\.", re.I)
 _LOOKS_LIKE_TRACE = re.compile(r"\.json(\.gz)?(\.tmp)?$|\.(gz|zip|tar|tgz|xz|zst|bz2)$", re.I)
 _RANKS_NAMED = 4
@@ -124,6 +127,11 @@ def read_recording(
     return recording
 
 
+def is_export(path: Path) -> bool:
+    """Tell an aligned export from a rank's own trace; raise if the file is neither."""
+    return EXPORT_MARK.encode() in Scan(path, dict).check_start()
+
+
 def _natural(path: Path) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 
@@ -136,7 +144,8 @@ def _find_traces(folder: Path, recording: Recording) -> list[Path]:
         traces = []
         for path in (entry for entry in entries if not entry.is_dir()):
             try:
-                Scan(path, dict).check_start()
+                if is_export(path):
+                    raise NotATrace(f"{path}: was written by leverbook export")
                 traces.append(path)
             except InputError as refusal:
                 _skip(recording, path, refusal)
@@ -162,7 +171,7 @@ def _skip(recording: Recording, path: Path, refusal: InputError) -> None:
 
 def _one_per_rank(summaries: list[Summary], recording: Recording) -> list[Summary]:
     if len(summaries) > 1:
-        _guess_ranks(summaries, recording)
+        summaries = _with_guessed_ranks(summaries, recording)
 
     def worth(summary: Summary) -> tuple[bool, bool, int, int, int]:
         has_gpu = summary.timeline is not None
@@ -189,28 +198,35 @@ def _one_per_rank(summaries: list[Summary], recording: Recording) -> list[Summar
     return kept
 
 
-def _guess_ranks(summaries: list[Summary], recording: Recording) -> None:
-    taken = {summary.rank for summary in summaries if summary.rank_is_declared}
+def _with_guessed_ranks(summaries: list[Summary], recording: Recording) -> list[Summary]:
+    declared = [summary for summary in summaries if summary.rank_is_declared]
     unranked = [summary for summary in summaries if not summary.rank_is_declared]
-    unnamed = []
-    for summary in unranked:
+    taken = {summary.rank for summary in declared}
+    if declared and len(taken) == declared[0].world_size:
+        for summary in unranked:
+            why = "records no rank, and every rank of the job has a trace"
+            recording.skipped[summary.path] = why
+            recording.warnings.append(f"Skipped {summary.path.name}: it {why}.")
+        return declared
+    workers = [_CAPTURE_TIME.sub("", str(summary.path)) for summary in unranked]
+    ranks: dict[str, int] = {}
+    for worker, summary in zip(workers, unranked, strict=True):
         found = _RANK_IN_NAME.search(summary.path.name) or _RANK_IN_NAME.search(
             summary.path.parent.name
         )
         if found and (rank := int(found[1] or found[2])) not in taken:
-            summary.rank = rank
+            ranks[worker] = rank
             taken.add(rank)
-        else:
-            unnamed.append(summary)
     free = (rank for rank in itertools.count() if rank not in taken)
-    for summary in unnamed:
-        summary.rank = next(free)
+    for worker, summary in zip(workers, unranked, strict=True):
+        summary.rank = ranks[worker] = ranks[worker] if worker in ranks else next(free)
     if unranked:
         guesses = ", ".join(f"{s.path.name} as rank {s.rank}" for s in unranked[:_RANKS_NAMED])
         recording.warnings.append(
             f"{len(unranked)} of the traces record no rank, so it was guessed from the file's name "
             f"or order: {guesses}{', and so on' if len(unranked) > _RANKS_NAMED else ''}."
         )
+    return summaries
 
 
 def _merged_warnings(summaries: list[Summary]) -> list[str]:

@@ -65,6 +65,11 @@ def find_steps(trace: Trace) -> pd.DataFrame:
         role[np.bincount(owner[owner >= 0], minlength=len(numbers)) == 0] = "no GPU work"
         if not has_predecessor and (role == "steady").sum() > 1:
             role[np.argmax(role == "steady")] = "lead-in"
+    elif len(numbers) and (bounds(trace.gpu)[1] - end[-1] > (end[-1] - start[0]) / 4).any():
+        # With no links, the host's steps stand in only if the GPU kept up with them.
+        role[:] = "not linked to GPU work"
+    if trace.recorded_until_ns is not None:
+        role[(host_end > trace.recorded_until_ns) & (role == "steady")] = "cut short"
     _mark_outliers(end - start, role)
     return pd.DataFrame(
         {

@@ -28,6 +28,7 @@ from leverbook.traces.timeline import gpu_timeline
 
 SHORT_KERNEL_NS = 10_000
 STRIP_BINS = 180
+_NOTABLE_SYNC_SHARE = 0.05
 # Smaller traces are read again about as fast as a stored copy is.
 _CACHE_TRACE_FROM_BYTES = 2**21
 
@@ -44,6 +45,7 @@ class Summary:
     device: Device
     peak: Gpu | None = field(repr=False)
     is_synthetic: bool
+    has_host_ops: bool
     warnings: list[str]
     withheld: str | None
     origin_ns: int
@@ -59,6 +61,8 @@ class Summary:
     steps: pd.DataFrame = field(repr=False)
     strip: pd.DataFrame = field(repr=False)
     idle: pd.DataFrame = field(repr=False)
+    # As `idle`: what the host did in the gaps that syncs answer for. None if those are slight.
+    behind_syncs: pd.DataFrame | None = field(repr=False)
     work: pd.DataFrame = field(repr=False)
     roofline: pd.DataFrame = field(repr=False)
     collectives: pd.DataFrame = field(repr=False)
@@ -131,6 +135,7 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         device=trace.device,
         peak=peak,
         is_synthetic=trace.is_synthetic,
+        has_host_ops=not (trace.ops.empty and trace.annotations.empty),
         warnings=trace.warnings,
         withheld=trace.withheld,
         origin_ns=trace.origin_ns,
@@ -143,6 +148,7 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         steps=pd.concat([steps, pd.DataFrame({k: per_step[k] / NS_PER_MS for k in KINDS})], axis=1),
         strip=_strip(activity, begin, end),
         idle=find_culprits(trace, activity),
+        behind_syncs=_behind_syncs(trace, activity, window),
         work=work.drop(columns="inputs")[
             work["gpu_ms"].to_numpy() + work["launches"].to_numpy() > 0
         ],
@@ -155,6 +161,13 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         memory=memory_timeline(trace),
         events=event_account(trace),
     )
+
+
+def _behind_syncs(trace: Trace, activity: pd.DataFrame, window: Intervals) -> pd.DataFrame | None:
+    gaps = Intervals.of(activity, is_kind(activity, "host_sync"))
+    if gaps.total < _NOTABLE_SYNC_SHARE * window.total:
+        return None
+    return find_culprits(trace, divide_time(trace, gaps, syncs=False))
 
 
 def _clipped(activity: pd.DataFrame, window: Intervals) -> pd.DataFrame:

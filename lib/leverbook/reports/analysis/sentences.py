@@ -13,6 +13,7 @@ from leverbook.traces import Recording, rank_table
 
 # Above this, a profiled step says little about an unprofiled one.
 NOTABLE_OVERHEAD = 1.1
+WARNINGS_ON_TOP = 2
 
 
 def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
@@ -43,12 +44,11 @@ def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
     if recording.judged:
         show_chart(budget_chart(ranks))
     alert(*_caveats(recording, foms), tone="neutral")
-    if count := len(recording.warnings):
-        alert(
-            recording.warnings[0]
-            if count == 1
-            else f"There are {count} warnings about the traces: see Trace health."
-        )
+    # A withheld verdict is already explained in the answer above.
+    warnings = [w for w in recording.warnings if not (recording.withheld and "withheld" in w)]
+    alert(*warnings[:WARNINGS_ON_TOP])
+    if len(warnings) > WARNINGS_ON_TOP:
+        alert(f"There are {len(warnings)} warnings in all: see Trace health.")
 
 
 def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
@@ -57,10 +57,15 @@ def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
         caveats.append(
             "These traces are synthetic: a simulated job with planted faults, not a measurement."
         )
-    if len(recording) < recording.world_size:
+    if len(recording.shown) < recording.world_size:
         caveats.append(
-            f"This is a subset, {len(recording):,} of {recording.world_size:,} ranks. "
+            f"This is a subset, {len(recording.shown):,} of {recording.world_size:,} ranks. "
             "Waiting for the others counts as communication."
+        )
+    if recording.judged and not any(summary.has_host_ops for summary in recording.judged):
+        caveats.append(
+            "No ops were recorded, so idle time cannot be traced to the data loader or an op; "
+            "add ProfilerActivity.CPU."
         )
     traced, timed = recording.step_time_s, foms.get("step_time_s")
     if traced and timed and traced > NOTABLE_OVERHEAD * timed:
@@ -111,9 +116,9 @@ def describe_launches(figures: Mapping[str, float]) -> str:
 def describe_peak(recording: Recording, modelled: pd.DataFrame, work: pd.DataFrame) -> str:
     if not recording.has_gpu:
         return ""
-    if modelled.empty:
-        return "No op has a model: that needs record_shapes=True, and no graph replay."
     total_ms = work[work["category"] != "Communication"]["gpu_ms"].sum()
+    if modelled.empty or not total_ms:
+        return "No op has a model: that needs record_shapes=True, and no graph replay."
     covered = f"Modelled ops take {modelled['gpu_ms'].sum() / total_ms:.0%} of the ops' GPU time."
     first = recording.shown[0]
     if not (peak := first.peak):

@@ -25,6 +25,9 @@ def labelled(changes: pd.DataFrame) -> pd.DataFrame:
 
 def show_change(comparison: Comparison) -> str:
     """Show the change and its largest parts, and return it as a sentence."""
+    if comparison.withheld:
+        headline(sentence := f"No verdict: {comparison.withheld}.", [], "warn")
+        return sentence
     before, after = comparison.before_ms, comparison.after_ms
     subject = "A step" if comparison.per_step else "The trace"
     tone: Tone = "neutral"
@@ -32,6 +35,9 @@ def show_change(comparison: Comparison) -> str:
     if abs(after - before) >= NOTABLE * before:
         tone = "good" if after < before else "warn"
         verdict = f"is {abs(after / before - 1):.0%} {'shorter' if after < before else 'longer'}"
+        if after > 2 * before or before > 10 * after:
+            factor = max(after / before, before / after)
+            verdict = f"is {factor:,.1f} times {'shorter' if after < before else 'as long'}"
     sentence = (
         f"{subject} {verdict}: {format_number(before)} ms before, {format_number(after)} ms after."
     )

@@ -49,7 +49,7 @@ WORTH_MENTION = 0.02
 def _label(claim: Claim) -> str:
     if claim.get("source") == "telemetry" and claim["share"] is not None:
         return "Idle GPUs"
-    return KIND_LABELS.get(claim["kind"], claim["kind"])
+    return KIND_LABELS.get(claim["kind"]) or str(claim["kind"])
 
 
 def _stake(claim: Claim) -> str:
@@ -91,7 +91,13 @@ def _without_a_bottleneck(result: Mapping[str, Any]) -> str:
 
 
 def answer_sentence(result: Mapping[str, Any]) -> str:
-    """Return an analysis in one sentence."""
+    """Return an analysis in a sentence, and say so if it leaves traced ranks out."""
+    judged, traced = len(result["basis"]["traces"]), len(result.get("ranks", []))
+    scope = f" Only {judged:,} of the {traced:,} traces could be judged." * (0 < judged < traced)
+    return _verdict_sentence(result) + scope
+
+
+def _verdict_sentence(result: Mapping[str, Any]) -> str:
     diagnosis, verified = result["diagnosis"], _verified(result["claims"])
     if diagnosis == "withheld":
         return f"No verdict: {result['withheld']}."
@@ -103,9 +109,19 @@ def answer_sentence(result: Mapping[str, Any]) -> str:
     cause = _CAUSES.get(diagnosis, f"{_label(claim)} is the bottleneck")
     if claim["source"] == "telemetry":
         cause = "The GPUs are often idle"
-    if diagnosis == "straggler" and claim.get("rank") is not None:
-        cause = f"Waiting for rank {claim['rank']} is the bottleneck"
-    return f"{cause}: {claim['share']:.0%} of the time is at stake."
+    late = next((_late(c) for c in verified if c.get("rank") is not None), None)
+    if diagnosis == "straggler" and late:
+        cause, late = f"Waiting for {late} is the bottleneck", None
+    waiting = f" The other ranks wait for {late}." if late else ""
+    return f"{cause}: {claim['share']:.0%} of the time is at stake.{waiting}"
+
+
+def _late(claim: Claim) -> str:
+    details = claim.get("details", {})
+    if details.get("whole_host"):
+        return f"host {claim['host']}"
+    ranks = [str(rank) for rank in sorted([claim["rank"], *details.get("companions", [])])]
+    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
 
 
 def show_answer(result: Mapping[str, Any]) -> None:
@@ -116,7 +132,8 @@ def show_answer(result: Mapping[str, Any]) -> None:
         (_stake(c), f"{_finding(c)}\nNext: {c['next_step']}") for c in top
     ]
     if result["diagnosis"] == "withheld":
-        points += [warning for warning in result.get("warnings", []) if "withheld" in warning][:1]
+        told = (w.partition(f"{result['withheld']}. ")[2] for w in result.get("warnings", []))
+        points += [remedy for remedy in told if remedy][:1]
     tones: dict[str, Tone] = {"healthy": "good", "withheld": "warn", "unverified": "warn"}
     if alerts := _alerts(claims):
         tones["healthy"] = "warn"

@@ -17,7 +17,8 @@ _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _NO_VALUE = re.compile(rb"(%b)|:\s*(?=[,}])" % _STRING)
 _NOT_A_NUMBER = re.compile(rb"(%b)|[-+]?\b(?:inf(?:inity)?|nan(?:\(\w*\))?)(?!\w)" % _STRING, re.I)
 _SPARE_COMMA = re.compile(rb"(%b)|,\s*(?=[,}\]])" % _STRING)
-_ARGS = re.compile(rb'"args"\s*:\s*\{[^{}]*\}')
+# Arguments usually end the event, and their strings can hold braces, as C++ lambdas' names do.
+_ARGS = re.compile(rb'"args"\s*:\s*\{(?:[^{}]*\}(?=\s*[,}])|.*\}(?=\s*\}))', re.S)
 _CORRELATION = re.compile(rb'"correlation"\s*:\s*(\d+)\s*[,}]')
 
 

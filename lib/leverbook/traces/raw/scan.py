@@ -12,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -30,8 +31,13 @@ MAX_PART_BYTES = 64 * 2**20
 # Larger damaged events are dropped unmended: the patterns that mend are not linear in time.
 _MAX_MENDED_BYTES = 2**16
 _BATCH_BYTES = 2**13
+# A lost block of a file reads as NULs, and stands for one event in about this many bytes.
+_USUAL_EVENT_BYTES = 300
+# No trace's header names `traceEvents` this often inside its other values.
+_MAX_NESTED_LISTS = 8
 _HEADER_KEYS = ("deviceProperties", "distributedInfo", "baseTimeNanoseconds", "host_name")
 
+_HEADER_KEY = re.compile(rb'"(?:schemaVersion|deviceProperties|distributedInfo)"')
 _EVENT_LIST = re.compile(rb'"traceEvents"\s*:\s*\[')
 _EVENT_START = re.compile(rb'\{\s*"(?:%b"\s*:|[^"{}]{1,40}"\s*:[^{}]{0,200}"ph"\s*:)' % EVENT_KEYS)
 _SURELY_EVENT = re.compile(rb'\{(?=[^{}]*"ph"\s*:)(?=[^{}]*"ts"\s*:)')
@@ -84,13 +90,13 @@ class Scan(Generic[Event]):
                 "unlike any trace; record it again."
             ) from None
 
-    def check_start(self) -> None:
-        """Read up to the first event, and raise unless the file begins as a trace does."""
-        self._find_events(read_pieces(self.path, self._piece_bytes, self.damage))
+    def check_start(self) -> bytes:
+        """Return the text before the first event; raise unless the file begins as a trace does."""
+        return self._find_events(read_pieces(self.path, self._piece_bytes, self.damage))[0]
 
     def _find_events(self, pieces: Iterator[bytes]) -> tuple[bytes, bytes]:
         """Return the text before the list of events, and what has been read of the list."""
-        text, searched = b"", 0
+        text, searched, nested = b"", 0, 0
         while more := _more(pieces, text):
             text += more
             if not searched:
@@ -110,6 +116,8 @@ class Scan(Generic[Event]):
                 # A stray quote in the header spoils the count, so it cannot rule a match out.
                 if bare.count(b"{") - bare.count(b"}") == 1 or b'"' in bare:
                     return text[: found.start()], text[found.end() :]
+                if (nested := nested + (found.end() > searched)) > _MAX_NESTED_LISTS:
+                    raise self._not_a_trace(text)
             searched = len(text)
             if searched > MAX_PART_BYTES:
                 break
@@ -119,6 +127,8 @@ class Scan(Generic[Event]):
             )
         if not text.removeprefix(codecs.BOM_UTF8):
             raise InputError(f"{self.path}: is empty; record it again and let the export finish.")
+        if _HEADER_KEY.search(text) and text.count(b"{") > text.count(b"}"):
+            raise InputError(f"{self.path}: is cut off before its events; copy it again.")
         raise self._not_a_trace(text)
 
     def _not_a_trace(self, text: bytes) -> InputError:
@@ -206,6 +216,7 @@ class Scan(Generic[Event]):
                 end = _next_start(text, end + 1 + (end - start) // 64)
 
     def _mend(self, event: bytes, ends_file: bool) -> list[Event]:
+        self.damage["unreadable"] += event.count(b"\0") // _USUAL_EVENT_BYTES * (not ends_file)
         if len(event) <= _MAX_MENDED_BYTES:
             for mended, faults in mendings(event):
                 with suppress(_Unfinished):
@@ -246,10 +257,18 @@ class Scan(Generic[Event]):
             # Each key that we need is worth a try of its own.
             for key in _HEADER_KEYS:
                 if found := re.search(rf'"{key}"\s*:\s*', text):
-                    with suppress(ValueError):
-                        decoder = json.JSONDecoder(strict=False)
-                        self.header[key] = decoder.raw_decode(text, found.end())[0]
+                    self.header[key] = _first_value(text[found.end() :])
             self.damage["header"] += self._tail is not None
+
+
+def _first_value(text: str) -> Any:
+    """Return the JSON value that `text` starts with, mended if need be; None if it cannot be."""
+    decoder = json.JSONDecoder(strict=False)
+    mended = (version.decode() for version, _ in mendings(text[:_MAX_MENDED_BYTES].encode()))
+    for version in chain([text], mended):
+        with suppress(ValueError):
+            return decoder.raw_decode(version)[0]
+    return None
 
 
 def _more(pieces: Iterator[bytes], held: bytes) -> bytes:

@@ -104,7 +104,16 @@ def overruns(
         # The branches of one graph do run side by side, but not for a hundred times as long.
         is_branch = (correlation[this] == correlation[following]) & (correlation[this] > 0)
         bad[this] = is_far & (~is_branch | (overrun > 100 * _OVERLAP_TOLERANCE_NS))
-    if recording_end is not None and len(start):
-        horizon = max(recording_end, int(start.max()))
-        bad |= end > horizon + max(_AFTER_RECORDING_NS, horizon - int(start.min()))
-    return bad
+    return bad | _past_the_recording(start, end, recording_end) if len(start) else bad
+
+
+def _past_the_recording(
+    start: np.ndarray, end: np.ndarray, recording_end: int | None
+) -> np.ndarray:
+    horizon = int(start.max()) if recording_end is None else max(recording_end, int(start.max()))
+    past = end > horizon + max(_AFTER_RECORDING_NS, horizon - int(start.min()))
+    if recording_end is None:
+        # Nothing says when the recording ended, so the event must also dwarf several others.
+        others = (end - start)[~past]
+        past &= len(others) >= 5 and end - start > 100 * float(others.max())
+    return past
