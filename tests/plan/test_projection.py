@@ -193,6 +193,20 @@ def test_one_odd_anchor_and_crashes_do_not_drag_the_rest():
     assert list(project(known, anchors).step_time_s) == pytest.approx(list(seconds), rel=0.03)
 
 
+def test_erratic_pipelines_do_not_spoil_runs_without_one():
+    sizes = [{"mbs": mbs, "seq_len": 512 * n} for mbs in (1, 2) for n in range(3, 8)]
+    steady = runs(*sizes)
+    erratic = runs(*({"pp": pp, "tp": tp} | s for pp in (2, 4) for tp in (1, 2) for s in sizes))
+    anchors = pd.concat([steady, erratic], ignore_index=True)
+    slowdown = [*[1.2] * len(steady), *np.resize([2, 9, 4, 20, 6, 3, 12], len(erratic))]
+    anchors["step_time_s"] = project(anchors).step_time_s * slowdown
+    unseen = runs({"mbs": 4}, {"pp": 2})
+    projected = project(unseen, anchors)
+    assert projected.step_time_s[0] / project(unseen).step_time_s[0] == pytest.approx(1.2, rel=0.05)
+    widths = projected.step_time_high_s / projected.step_time_low_s
+    assert widths[0] < 1.5 < widths[1]
+
+
 def test_a_run_that_ran_out_of_memory_is_no_longer_called_safe():
     run = runs({"tp": 2, "mbs": 2})
     assert project(run).fits[0]

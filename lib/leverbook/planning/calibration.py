@@ -33,6 +33,10 @@ UNANCHORED_MEMORY_SD, ANCHORED_MEMORY_SD = 0.10, 0.035
 Z = 1.645
 # The driver's context and the communicators, which PyTorch's figures leave out.
 CONTEXT_GB = 1.5
+# Anchors disagree when their median error after the fit is above this.
+DISAGREEMENT = 0.08
+# Fewer anchors than this are too few to be fitted apart from the rest.
+FEWEST_OF_A_KIND = 10
 
 
 def _layer_seconds(r: Runs, k: Constants) -> np.ndarray:
@@ -113,6 +117,15 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
         memory_sd=_memory_sd(anchors, k),
         covariance=np.linalg.inv(np.eye(len(TIME_CONSTANTS)) + slopes.T @ slopes),
     )
+
+
+def disagree(anchors: pd.DataFrame, calibration: Calibration) -> bool:
+    """Say whether one set of constants fails to explain the anchors' times, or their memory."""
+    errors = (
+        _joined(_log_ratio(anchors, column))(calibration.constants)
+        for column in ("step_time_s", "peak_mem_gb")
+    )
+    return any(len(e) and np.median(np.abs(e)) > DISAGREEMENT for e in errors)
 
 
 def time_misfits(rows: pd.DataFrame) -> list[Misfit]:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
 from leverbook.errors import InputError
-from leverbook.planning.calibration import MODELS, Calibration, calibrate_on
+from leverbook.planning.calibration import (
+    FEWEST_OF_A_KIND,
+    MODELS,
+    Calibration,
+    calibrate_on,
+    disagree,
+)
 from leverbook.planning.clusters import Cluster
 from leverbook.planning.memory import peak_memory
 from leverbook.planning.runs import Runs
@@ -30,10 +38,7 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     if anchors is not None and not getattr(anchors, "empty", False):
         measured = read_measurements(anchors, "anchors")
         measured = measured[measured.problem == ""]
-    parts = []
-    for (gpu, framework), rows in usable.groupby(["gpu", "framework"]):
-        known = Calibration() if measured is None else calibrate_on(measured, gpu, framework)
-        parts.append(estimate(rows, known))
+    parts = [estimate(rows, known) for rows, known in _calibrated(usable, measured)]
     result = pd.concat(parts) if parts else pd.DataFrame(columns=_RESULT, dtype=float)
     result = result.reindex(table.index)
     for name in ("fits", "anchored", "memory_anchored"):
@@ -41,6 +46,29 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     assumed = ("assumed " + table.assumed).where(table.assumed != "", "")
     result["note"] = table.problem.where(table.problem != "", assumed)
     return result.set_axis(runs.index)
+
+
+def _calibrated(
+    runs: pd.DataFrame, anchors: pd.DataFrame | None
+) -> Iterator[tuple[pd.DataFrame, Calibration]]:
+    """Group the runs by the calibration that they share.
+
+    Where the anchors disagree, those that use the network as a run does are believed over the rest.
+    """
+    for (gpu, framework), rows in runs.groupby(["gpu", "framework"]):
+        overall = Calibration() if anchors is None else calibrate_on(anchors, gpu, framework)
+        if anchors is None or not disagree(anchors[anchors.gpu == gpu], overall):
+            yield rows, overall
+            continue
+        for kind, part in rows.groupby(_kind(rows)):
+            alike = anchors[_kind(anchors) == kind]
+            is_apart = (alike.gpu == gpu).sum() >= FEWEST_OF_A_KIND and len(alike) < len(anchors)
+            yield part, calibrate_on(alike, gpu, framework) if is_apart else overall
+
+
+def _kind(rows: pd.DataFrame) -> pd.Series:
+    """Number the runs by whether they have a pipeline, and whether tp leaves the node."""
+    return (rows.pp > 1) + 2 * (rows.tp > rows.node_gpus)
 
 
 _RESULT = [
