@@ -77,6 +77,91 @@ def test_gpt2_has_other_names_a_plain_mlp_and_a_tied_head(tmp_path):
     assert shape.parameters == pytest.approx(1_557_611_200, rel=2e-3)
 
 
+# Families with names of their own, and billions of parameters from their model cards.
+@pytest.mark.parametrize(
+    ("billions", "text"),
+    [
+        (
+            131.6,
+            """"model_type": "dbrx", "d_model": 6144, "n_heads": 48, "n_layers": 40,
+            "vocab_size": 100352, "attn_config": {"kv_n_heads": 8, "model_type": ""},
+            "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4}""",
+        ),
+        (
+            21.83,
+            """"model_type": "ernie4_5_moe", "hidden_size": 2560, "num_hidden_layers": 28,
+            "num_attention_heads": 20, "num_key_value_heads": 4, "vocab_size": 103424,
+            "intermediate_size": 12288, "moe_intermediate_size": 1536, "moe_num_experts": 64,
+            "moe_k": 6, "moe_num_shared_experts": 2, "moe_layer_start_index": 1""",
+        ),
+        (
+            6.92,
+            """"model_type": "falcon", "hidden_size": 4544, "num_hidden_layers": 32,
+            "num_attention_heads": 71, "num_kv_heads": 71, "multi_query": true,
+            "vocab_size": 65024""",
+        ),
+        (
+            6.24,
+            """"model_type": "chatglm", "architectures": ["ChatGLMModel"], "num_layers": 28,
+            "hidden_size": 4096, "ffn_hidden_size": 13696, "num_attention_heads": 32,
+            "multi_query_group_num": 2, "padded_vocab_size": 65024""",
+        ),
+        (
+            7.72,
+            """"model_type": "qwen", "hidden_size": 4096, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "intermediate_size": 22016, "vocab_size": 151936""",
+        ),
+    ],
+)
+def test_other_families_have_their_published_counts(tmp_path, billions, text):
+    shape = load_model(write(tmp_path / "config.json", f"{{{text}}}")).shape
+    assert shape.parameters / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("added", "named"),
+    [
+        ({"linear_num_key_heads": 16}, "linear_num_key_heads"),
+        ({"block_configs": [{"ffn": {"ffn_mult": 2}}]}, "block_configs"),
+        ({"architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
+        ({"total_routed_experts": 64}, "total_routed_experts"),
+    ],
+)
+def test_what_cannot_be_read_is_not_planned_as_a_dense_decoder(tmp_path, added, named):
+    config = {"num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 9}
+    with pytest.raises(InputError, match=named):
+        load_model(write(tmp_path / "config.json", json.dumps(config | added)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (
+            "num_layers: 126, num_layers_per_virtual_pipeline_stage: 2, "
+            "account_for_embedding_in_pipeline_split: true, "
+            "account_for_loss_in_pipeline_split: true",
+            {"vpp": 8},
+        ),
+        ("num_experts: 8, tensor_model_parallel_size: 2, expert_model_parallel_size: 2", {"ep": 4}),
+        (
+            "num_experts: 8, tensor_model_parallel_size: 2, expert_tensor_parallel_size: 1",
+            {"ep": 1},
+        ),
+        ("patch_zero_bubble: true", {"schedule": "zb1p"}),
+        ("patch_zero_bubble: true, zero_bubble_v_schedule: true", {"schedule": "zbv"}),
+        ("rates: {1000: 0.1}", {"pp": 8}),
+    ],
+)
+def test_a_files_layout_is_read_as_its_framework_would(tmp_path, settings, expected):
+    text = f"{SMALL}micro_batch_size: 1\npipeline_model_parallel_size: 8\nrun: {{{settings}}}\n"
+    assert vars(load_model(write(tmp_path / "m.yaml", text)).layout).items() >= expected.items()
+
+
+@pytest.mark.parametrize(("gpus", "batch"), [(8, 512), (96, 480), (1024, 512), (8192, 1024)])
+def test_the_usual_batch_does_not_swell_with_the_gpus(gpus, batch):
+    assert define_job(load_model("llama3-405b"), load_cluster("H100"), gpus).global_batch == batch
+
+
 def test_a_primus_experiment_follows_extends_and_variables(tmp_path, monkeypatch):
     models = tmp_path / "primus" / "configs" / "models" / "megatron"
     write(

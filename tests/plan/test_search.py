@@ -50,6 +50,7 @@ def test_finalists_fit_within_the_margin_and_project_agrees(tmp_path):
         (["mbs=5"], "must divide the global batch"),
         (["pp=1", "schedule=zbv"], "needs pp above 1"),
         (["pp=2", "schedule=zbv", "recompute=full"], "cannot recompute"),
+        (["pp=2", "schedule=zb1p", "recompute=selective"], "cannot recompute"),
         (["pp=2", "zero=3"], "FSDP needs pp = 1"),
         (["tp=2", "dp=8"], "dp must be the GPUs"),
         (["tpp=2"], "did you mean 'tp'"),
@@ -94,6 +95,7 @@ def test_a_search_resumes_after_a_torn_line_and_only_for_the_same_job(tmp_path, 
         Layout(pp=4, vpp=2, schedule="interleaved", ep=4, recompute="full:3", zero=0),
         Layout(pp=4, first_layers=7, last_layers=5),
         Layout(pp=2, vpp=2, schedule="v-half"),
+        Layout(pp=2, vpp=2, schedule="v-half", first_layers=9, last_layers=5),
     ],
 )
 def test_exports_read_back_as_the_same_layout(tmp_path, layout):
@@ -106,6 +108,33 @@ def test_exports_read_back_as_the_same_layout(tmp_path, layout):
         arguments = megatron.Arguments(values, "exported")
         assert megatron.read_layout(arguments) == layout
         assert megatron.read_precision(arguments) == "fp8"
+
+
+def test_sp_is_left_off_where_tp_does_not_divide_the_sequence(tmp_path):
+    layouts = search_of(tmp_path, job_of(seq_len=1023), pins=["tp=2", "pp=1"]).first_pass()
+    assert len(layouts)
+    assert not layouts.sp.any()
+
+
+def test_exports_meet_what_megatron_and_primus_assert(tmp_path):
+    search = search_of(tmp_path, job_of("qwen3-30b-a3b", gpus=16))
+
+    def exported(layout):
+        ranked = search.simulate([layout])
+        texts = write_exports(search.job, ranked, tmp_path)
+        (lever,) = read_catalog(tmp_path / "levers.yaml")
+        return primus_overrides(search.job, ranked.iloc[0]), lever.env, texts["megatron.txt"]
+
+    settings, env, flags = exported(Layout(ep=16, zero=3))
+    assert (settings["moe_router_dtype"], settings["moe_shared_expert_overlap"]) == ("fp32", False)
+    assert env["CUDA_DEVICE_MAX_CONNECTIONS"] != "1"
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" in flags
+    settings, env, _ = exported(Layout(cp=2, pp=2, vpp=2, schedule="zbv", last_layers=9))
+    assert env["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+    assert settings["num_layers_per_virtual_pipeline_stage"] is None
+    # The V ends on the first stage, which takes the first and the third entry.
+    chunks = settings["pipeline_model_parallel_layout"].split("|")
+    assert [chunk.count("t") for chunk in chunks] == [13, 13, 9, 13]
 
 
 def test_the_optimizer_reads_the_catalog_and_each_layout_replaces_the_last(tmp_path):

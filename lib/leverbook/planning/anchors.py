@@ -190,6 +190,10 @@ def _run_row(run: Run, job: Job) -> dict[str, Any]:
 
 def _megatron_row(given: megatron.Arguments, job: Job) -> dict[str, Any]:
     shape = asdict(megatron.read_shape(given, [])) if given.get("num_layers", int) else {}
+    if not shape:
+        # The flags hold only a layout, which is read against the planned model.
+        model = {"num_layers": job.model.shape.layers, "num_experts": job.model.shape.experts}
+        given = megatron.Arguments(given.values | model, given.source)
     batch = {
         "precision": megatron.read_precision(given),
         "seq_len": given.get("seq_length", int, job.seq_len),

@@ -12,10 +12,23 @@ import yaml
 
 from leverbook.files import write_json, write_text
 from leverbook.planning.job import Job
-from leverbook.planning.layouts import SPLIT_SCHEDULES, chunk_layers
-from leverbook.planning.megatron import DEGREES, PRIMUS_SCHEDULES
+from leverbook.planning.layouts import SPLIT_SCHEDULES, V_SCHEDULES, chunk_layers
+from leverbook.planning.megatron import DEGREES, PRIMUS_SCHEDULES, by_stage
 
 MEGATRON_VARIABLE, PRIMUS_VARIABLE = "MEGATRON_FLAGS", "PRIMUS_OVERRIDES"
+# An experiment's other ways to split or to schedule a pipeline, which would clash with ours or win.
+_RIVAL_SETTINGS = {
+    "num_layers_per_virtual_pipeline_stage": None,
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "account_for_embedding_in_pipeline_split": False,
+    "account_for_loss_in_pipeline_split": False,
+    "patch_zero_bubble": False,
+}
+_UNEVEN_V = (
+    "# Primus numbers the layers of an uneven V as if interleaved, "
+    "so its checkpoints suit no other layout.\n"
+)
 
 
 def megatron_flags(job: Job, row: pd.Series) -> list[str] | None:
@@ -39,11 +52,13 @@ def primus_overrides(job: Job, row: pd.Series) -> dict[str, Any] | None:
     if not _is_runnable(row):
         return None
     arguments = _arguments(job, row) | {"fp8": "hybrid" if row.precision == "fp8" else None}
+    arguments |= _RIVAL_SETTINGS
     arguments["patch_primus_pipeline"] = row.schedule in PRIMUS_SCHEDULES
     if row.schedule in PRIMUS_SCHEDULES:
         arguments["pp_algorithm"] = PRIMUS_SCHEDULES[row.schedule]
     if arguments.get("moe_enable_deepep"):
         arguments |= {"enable_primus_turbo": True, "use_turbo_deepep": True}
+        arguments["moe_shared_expert_overlap"] = False
     return arguments
 
 
@@ -53,10 +68,13 @@ def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, st
     for number, (_, row) in enumerate(layouts.iterrows(), 1):
         words, settings = megatron_flags(job, row), primus_overrides(job, row)
         title = f"# {number}. {row.layout}\n"
+        title += "".join(f"# Run with {name}={value}\n" for name, value in _variables(row).items())
         flags.append(
             title + (shlex.join(words) if words else "# Megatron-LM does not have this.") + "\n"
         )
         if settings:
+            if row.schedule in V_SCHEDULES and settings["pipeline_model_parallel_layout"]:
+                title += _UNEVEN_V
             overrides.append(title + yaml.safe_dump({"overrides": settings}, sort_keys=False))
             levers.append(_lever(number, row, words, settings))
     texts = {
@@ -83,6 +101,11 @@ def _is_runnable(row: pd.Series) -> bool:
     )
 
 
+def _variables(row: pd.Series) -> dict[str, str]:
+    """Megatron wants several hardware queues for FSDP, and otherwise one for tp and cp."""
+    return {"CUDA_DEVICE_MAX_CONNECTIONS": "8" if row.zero == 3 else "1"}
+
+
 def _lever(
     number: int, row: pd.Series, words: list[str] | None, settings: dict[str, Any]
 ) -> dict[str, Any]:
@@ -95,6 +118,7 @@ def _lever(
         "env": {
             MEGATRON_VARIABLE: " ".join(words or ["--needs-primus"]),
             PRIMUS_VARIABLE: " ".join(pairs),
+            **_variables(row),
         },
         "helps": ["communication", "compute"],
         "risk": "medium",
@@ -136,12 +160,15 @@ def _arguments(job: Job, row: pd.Series) -> dict[str, Any]:
             "moe_token_dispatcher_type": "flex" if spans_nodes else "alltoall",
             "moe_enable_deepep": spans_nodes,
         }
+        if spans_nodes:
+            arguments["moe_router_dtype"] = "fp32"
     return arguments
 
 
 def _pipeline(row: dict[str, Any]) -> dict[str, Any]:
     chunks = row["pp"] * row["vpp"]
     sizes = chunk_layers(row["layers"], chunks, row["first_layers"], row["last_layers"])
+    sizes = tuple(by_stage(sizes, row["schedule"]))
     is_even = len(set(sizes)) == 1
     # Megatron takes the chunks from the one or the other, and refuses both.
     return {

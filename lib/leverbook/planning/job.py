@@ -71,8 +71,7 @@ def define_job(
     gpus, seq_len = _first(gpus, node), _first(seq_len, model.seq_len, USUAL_SEQ_LEN)
     for name, value in {"gpus": gpus, "seq_len": seq_len}.items():
         _check_size(name, value)
-    usual_batch = gpus * max(round(USUAL_BATCH_TOKENS / seq_len / gpus), 1)
-    global_batch = _first(global_batch, model.global_batch, usual_batch)
+    global_batch = _first(global_batch, model.global_batch, _usual_batch(gpus, node, seq_len))
     _check_size("global_batch", global_batch)
     if gpus > node and gpus % node:
         raise InputError(f"gpus is {gpus}; above one node it must be a multiple of {node}.")
@@ -82,6 +81,15 @@ def define_job(
     if precision == "fp8" and not cluster.columns()["has_fp8"]:
         raise InputError(f"The {cluster.gpu} has no FP8; give --precision bf16.")
     return Job(model, cluster, gpus, seq_len, global_batch, precision)
+
+
+def _usual_batch(gpus: int, node: int, seq_len: int) -> int:
+    """Give each GPU as many sequences as the next or, if one is too many, let a node share it."""
+    sequences = USUAL_BATCH_TOKENS / seq_len
+    if each := round(sequences / gpus):
+        return each * gpus
+    sharing = (n for n in range(2, node) if gpus % n == 0 and gpus / n < 2 * sequences)
+    return max(gpus // next(sharing, node), 1)
 
 
 def _first(*values: int | None) -> int:

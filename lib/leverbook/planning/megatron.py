@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from leverbook.errors import InputError
-from leverbook.planning.layouts import Layout
+from leverbook.planning.layouts import V_SCHEDULES, Layout
 from leverbook.planning.patterns import expert_pattern, layers_by_chunk
 from leverbook.planning.shapes import Shape
 from leverbook.schema import convert, read_yaml
@@ -134,14 +135,17 @@ def read_layout(given: Arguments) -> Layout:
     pp, vpp = max(degrees["pp"], 1), given.get("num_virtual_stages_per_pipeline_rank", int, 1)
     vpp = given.get("virtual_pipeline_model_parallel_size", int, vpp)
     if size := given.get("num_layers_per_virtual_pipeline_stage", int):
-        vpp = given.require("num_layers") // pp // size
+        counted = (f"account_for_{end}_in_pipeline_split" for end in ("embedding", "loss"))
+        layers = given.require("num_layers") + sum(given.get(key, bool, False) for key in counted)
+        vpp = layers // pp // size
     ends = [given.get(f"decoder_{end}_pipeline_num_layers", int, 0) for end in ("first", "last")]
     ends = [layers // max(vpp, 1) for layers in ends]
+    named = _primus_schedule(given)
     if text := given.get("pipeline_model_parallel_layout", str):
         sizes = layers_by_chunk(text, given.source)
-        vpp, ends = len(sizes) // pp, [sizes[0], sizes[-1]]
-    algorithm = given.get("patch_primus_pipeline", bool) and given.get("pp_algorithm", str)
-    named = [ours for ours, theirs in PRIMUS_SCHEDULES.items() if theirs == algorithm]
+        vpp, sizes = len(sizes) // pp, by_stage(sizes, named)
+        ends = [sizes[0], sizes[-1]]
+    degrees["ep"] = _expert_shards(given, degrees["tp"], degrees["ep"])
     is_fsdp = given.get("use_torch_fsdp2", bool) or given.get("use_megatron_fsdp", bool)
     choices = {
         "zero": 3 if is_fsdp else int(given.get("use_distributed_optimizer", bool, False)),
@@ -150,9 +154,41 @@ def read_layout(given: Arguments) -> Layout:
         "fused_loss": given.get("cross_entropy_loss_fusion", bool, False),
     }
     if pp > 1:
-        choices["schedule"] = named[0] if named else "interleaved" if vpp > 1 else "1f1b"
+        choices["schedule"] = named or ("interleaved" if vpp > 1 else "1f1b")
         choices |= {"vpp": vpp, "first_layers": ends[0], "last_layers": ends[1]}
     return Layout(**degrees, **choices)
+
+
+def by_stage(sizes: Sequence[int], schedule: str) -> list[int]:
+    """Turn the chunks' order in the model into that of a layout string, or back.
+
+    Megatron deals out the string round robin, and the second half of a V runs the other way.
+    """
+    half = len(sizes) // 2 if schedule in V_SCHEDULES else len(sizes)
+    return [*sizes[:half], *reversed(sizes[half:])]
+
+
+def _primus_schedule(given: Arguments) -> str:
+    """Primus has two sets of schedules; the older one wins where both are on."""
+    if given.get("patch_zero_bubble", bool) and given.get("enable_zero_bubble", bool, True):
+        if not given.get("zero_bubble_v_schedule", bool):
+            return "zb1p"
+        memory = given.get("zero_bubble_v_schedule_mem_setup", str)
+        return {"half": "v-half", "min": "v-min"}.get(memory, "zbv")
+    algorithm = given.get("patch_primus_pipeline", bool) and given.get("pp_algorithm", str)
+    named = {theirs: ours for ours, theirs in PRIMUS_SCHEDULES.items()}
+    return (named | {"zero-bubble-heuristic": "zb1p"}).get(algorithm, "")
+
+
+def _expert_shards(given: Arguments, tp: int, ep: int) -> int:
+    """Megatron also splits each expert over tp, unless told otherwise.
+
+    The cost model keeps experts whole, so it takes the ep that leaves a GPU as many weights.
+    """
+    experts = given.get("num_experts", int) or given.get("num_moe_experts", int)
+    if not experts or ep < 1 or experts % ep:
+        return ep
+    return math.gcd(ep * given.get("expert_tensor_parallel_size", int, tp), experts)
 
 
 def _recompute(given: Arguments) -> str:
@@ -210,7 +246,7 @@ def _flattened(content: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict):
             yield from _flattened(value)
         else:
-            yield key.lstrip("-").replace("-", "_"), value
+            yield str(key).lstrip("-").replace("-", "_"), value
 
 
 def _filled(value: Any, source: str) -> Any:

@@ -36,6 +36,7 @@ def load_model(name: str) -> Model:
     if not isinstance(content, dict):
         raise InputError(f"{path}: holds no settings; give a config.json or a model's YAML file.")
     warnings: list[str] = []
+    content = {str(key): value for key, value in content.items()}
     if content.keys() & {"layers", "hidden"}:
         if convert(content.pop("format", 1), int, str(path), "format") > 1:
             raise InputError(f"{path}: has a newer format; upgrade Leverbook.")

@@ -17,6 +17,7 @@ from leverbook.planning.layouts import (
     BATCH_RULE,
     RECOMPUTE,
     SCHEDULES,
+    SPLIT_SCHEDULES,
     V_SCHEDULES,
     Layout,
     broken_rules,
@@ -30,6 +31,7 @@ Pins = dict[str, list[Any]]
 MAX_VPP, MAX_MICROBATCH = 8, 16
 MIN_TOKENS_PER_CP_RANK = 1024
 BATCH_ROWS = 20_000
+_SP_RULE = "with sp, tp × cp must divide the sequence length"
 # The axes of one step are judged together. No rule concerns the last axis, fused_loss.
 _STEPS = [["tp", "pp"], ["cp"], ["ep"], ["mbs"], ["schedule", "vpp"], ["sp"], ["recompute"]]
 _STEPS += [["zero"], ["first_layers", "last_layers"]]
@@ -66,9 +68,17 @@ def legal_layouts(job: Job, pins: Mapping[str, list[Any]]) -> pd.DataFrame:
 
 
 def broken_by(r: Runs) -> np.ndarray:
-    """Add to the rules of every run one of Megatron's, for which a plan is written."""
+    """Add to the rules of every run those of Megatron and Primus, for which a plan is written."""
+    broken = {
+        "FSDP needs pp = 1": (r.zero == 3) & (r.pp > 1),
+        "a schedule that splits the backward pass cannot recompute": (r.recompute != "none")
+        & r.among("schedule", SPLIT_SCHEDULES),
+        _SP_RULE: r.seq_len % (r.sequence_shards * r.cp) != 0,
+    }
     rules = broken_rules(r)
-    return np.where((rules == "") & (r.zero == 3) & (r.pp > 1), "FSDP needs pp = 1", rules)
+    for rule, rows in broken.items():
+        rules[rows & (rules == "")] = rule
+    return rules
 
 
 def batches(table: pd.DataFrame) -> list[pd.DataFrame]:
@@ -156,6 +166,8 @@ def _legal(
         rules = np.where(is_pinned, rules, "tp × pp × cp × dp must be the GPUs")
     # A larger cp leaves fewer replicas to divide the batch among.
     is_legal = (rules == "") | (("tp" in axes) & (rules == BATCH_RULE))
+    # Until its turn sp is on, and it can still be turned off.
+    is_legal |= (rules == _SP_RULE) & (_STEPS.index(axes) < _STEPS.index(["sp"]))
     if not is_legal.any():
         # Each axis starts from its plainest value, so the first layout fails by what was asked.
         pinned = " ".join(f"{axis}={','.join(map(str, values))}" for axis, values in pins.items())
