@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from leverbook import InputError, traces
+from leverbook.parallel import Executor
 from leverbook.reports.findings import answer_sentence
 from leverbook.traces.synthetic import SyntheticJob, simulate
 from support.traces import judged_claims, launched, planted, span, write
@@ -218,3 +219,28 @@ def test_an_export_replaces_only_an_export_and_is_no_rank(tmp_path):
     for _ in range(2):
         traces.export_aligned(first, job / "aligned.json")
     assert "leverbook export" in traces.read_recording(job).skipped[job / "aligned.json"]
+
+
+def test_a_delay_passed_on_between_groups_is_traced_to_its_start(tmp_path):
+    """Tensor groups of four, then data groups of two. Rank 5 makes 4, 6 and 7 late as well."""
+    for rank in range(8):
+        events = []
+        for step in range(4):
+            at, held_us = 10**9 + 20_000 * step, 8000 * (rank >= 4)
+            computed = at + 10_000 + 8000 * (rank == 5)
+            shared = at + 11_000 + held_us
+            work = [
+                ("k", at, computed, None),
+                ("nccl", computed, shared, f"tensor {rank // 4}"),
+                ("nccl", shared, at + 20_000, f"data {rank % 4}"),
+            ]
+            events.append(span("user_annotation", f"ProfilerStep#{step}", at - 10, 20_000))
+            for i, (name, start, end, group) in enumerate(work):
+                events += launched(name, at - 9 + 3 * i, start, end - start, 10 * step + i + 1)
+                if group:
+                    details = {"Collective name": "allreduce", "Process Group Name": group}
+                    events[-1]["args"] |= details
+        write(tmp_path / f"{rank}.json", events, distributedInfo={"rank": rank, "world_size": 8})
+    claim = judged_claims(tmp_path, executor=Executor("local", 1))["straggler"]
+    assert (claim["rank"], claim["verdict"]) == (5, "verified")
+    assert claim["finding"].startswith("Rank 5 is late: it causes 100%")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import pytest
 
@@ -120,6 +121,14 @@ def test_a_capture_with_no_rank_does_not_join_a_complete_job(tmp_path):
     write(tmp_path / "warm_up.json", steps()[1])
     recording = read_recording(tmp_path)
     assert (len(recording), list(recording.skipped)) == (2, [tmp_path / "warm_up.json"])
+
+
+def test_a_stray_file_whose_name_is_not_utf8(tmp_path):
+    write(tmp_path / "t.json", steps()[1])
+    (tmp_path / os.fsdecode(b"caf\xe9.json")).write_text("[1]")
+    recording = read_recording(tmp_path)
+    assert recording.files()["file"].tolist() == ["t.json", "caf?.json"]
+    assert recording.warnings[0].startswith("Skipped caf?.json")
 
 
 def test_two_captures_by_one_worker_are_one_rank(tmp_path):

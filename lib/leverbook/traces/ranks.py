@@ -170,9 +170,20 @@ def _last_arrivals(matched: pd.DataFrame) -> pd.DataFrame:
     """Share each collective's waiting among the ranks that came last to it."""
     paired = matched[matched["match"] >= 0]
     waits = paired.groupby("match")["wait_ns"]
-    is_last = paired["wait_ns"] <= LATE_TOGETHER * waits.transform("max")
+    longest_ns = waits.transform("max")
+    is_last = paired["wait_ns"] <= LATE_TOGETHER * longest_ns
     caused_ns = waits.transform("sum") / is_last.groupby(paired["match"]).transform("sum")
-    return paired[["rank", "step"]].assign(caused_ns=caused_ns)[is_last]
+    last = paired[["rank", "step"]].assign(caused_ns=caused_ns)
+    if paired["group"].nunique() > 1:
+        # A rank held up in one group is late to the next. The rank that never waits began it.
+        in_step, in_group = (
+            paired.groupby(keys)["wait_ns"].transform("sum")
+            for keys in (["step", "rank"], ["step", "rank", "group"])
+        )
+        first_cause = paired.loc[in_step.groupby(paired["step"]).idxmin()].set_index("step")["rank"]
+        was_held_up = in_step - in_group > longest_ns / 2
+        last["rank"] = last["rank"].mask(was_held_up, last["step"].map(first_cause))
+    return last[is_last]
 
 
 @dataclass(frozen=True)

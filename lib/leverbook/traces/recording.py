@@ -81,14 +81,17 @@ class Recording:
         judged = {summary.rank for summary in self.judged}
         rows: list[tuple[object, ...]] = [
             (
-                s.path.name,
+                _readable(s.path.name),
                 s.rank,
                 s.host,
                 "used" if s.rank in judged else f"no verdict: {s.withheld or 'no GPU events'}",
             )
             for s in self.summaries
         ]
-        rows += [(path.name, None, None, f"skipped: {why}") for path, why in self.skipped.items()]
+        rows += [
+            (_readable(path.name), None, None, f"skipped: {why}")
+            for path, why in self.skipped.items()
+        ]
         return pd.DataFrame(rows, columns=["file", "rank", "host", "status"]).astype(
             {"rank": "Int64"}
         )
@@ -124,7 +127,13 @@ def read_recording(
         recording.warnings.append(
             "The traces differ in world size or GPU model, so they may not be of one job."
         )
+    recording.warnings = [_readable(warning) for warning in recording.warnings]
     return recording
+
+
+def _readable(text: str) -> str:
+    """A file's name need not be UTF-8, but a table's or a page's text must be."""
+    return text.encode(errors="replace").decode()
 
 
 def is_export(path: Path) -> bool:
