@@ -196,8 +196,18 @@ def test_a_broken_mount_ends_as_exit_42_and_the_job_runs_elsewhere(cluster, tmp_
     assert "--exclude=node02" in submissions(cluster)[1]
 
 
-def test_resubmission_is_bounded(cluster, tmp_path):
-    site = cluster.site(tmp_path, paths={"data": "nowhere"}, resubmits=1)
+def test_a_misspelt_path_is_blamed_on_the_site_and_not_on_nodes(cluster, tmp_path):
+    run = run_script(tmp_path, site=cluster.site(tmp_path, paths={"data": "nowhere"}))
+    assert (run.failure.blame, run.manifest["bad_nodes"]) == ("site", {})
+    assert f"{tmp_path}/nowhere is on no node" in run.failure.message
+    assert len(submissions(cluster)) == 1
+
+
+def test_resubmission_is_bounded(cluster, tmp_path, unmount):
+    (tmp_path / "shared/data").mkdir(parents=True)
+    for node in "node01", "node02":
+        unmount(node, tmp_path / "shared")
+    site = cluster.site(tmp_path, paths={"data": "shared/data"}, resubmits=1)
     run = run_script(tmp_path, site=site)
     assert (run.state, run.failure.blame, run.failure.cause) == ("FAILED", "node", "broken_nodes")
     assert (len(submissions(cluster)), list(run.manifest["bad_nodes"])) == (2, ["node01", "node02"])

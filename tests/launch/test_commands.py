@@ -16,7 +16,7 @@ from support.workloads import run_script, write_workload
 
 def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
     workload = write_workload(tmp_path, "raise ValueError('<img src=x onerror=alert(1)>')")
-    done = leverbook("launch", workload, "--out", tmp_path / "run")
+    done = leverbook("launch", workload, "--out", "../run", cwd=workload.parent)
     result = read_result(tmp_path / "run")
     assert (done.returncode, result["state"], result["foms"]["step_time_s"]) == (1, "FAILED", None)
     assert "Traceback" not in done.stderr

@@ -96,6 +96,8 @@ def test_a_bad_site_is_refused_by_file_and_key(tmp_path, text, words):
         ({"env": {"N": "{wokers}"}, "settings": {"workers": 1}}, "mean 'workers'"),
         ({"command": "{python} trian.py"}, "runs trian.py, which is not in"),
         ({"command": "no-such-program"}, "no program here"),
+        ({"command": "torchrun --nnodes={nodes} train.py", "nodes": 2}, "has --nnodes=2, and with"),
+        ({"command": "{python} train.py {epoch}"}, "write {{epoch}}"),
         ({"hook": "gone.py"}, "gone.py does not exist"),
         ({"profile": {"ranks": [3]}}, "ranks are 0 to 0"),
     ],
@@ -140,6 +142,11 @@ def test_placeholders_are_filled_once_and_other_braces_are_text(tmp_path):
     out = f"{tmp_path}/run/work/o"
     assert request["argv"] == ["x", "{b} $x", "--data=/d/b", '{"k": 1}', "{a}", "${HOME}", "3", out]
     assert request["env"] == {"FORMAT": "{message}"}
+
+
+def test_doubled_braces_and_no_break_spaces_in_a_command(tmp_path):
+    request = request_for(tmp_path, "command: x\xa0{{epoch}}.ckpt 'a\xa0b' c#d")
+    assert request["argv"] == ["x", "{epoch}.ckpt", "a\xa0b", "c#d"]
 
 
 def test_empty_variables_are_unset_but_an_empty_device_mask_stays(tmp_path):

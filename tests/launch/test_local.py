@@ -60,9 +60,14 @@ def test_secrets_reach_the_job_and_no_file_of_ours(tmp_path, monkeypatch):
         given = [*map(os.environ.get, ["AWS_SECRET_ACCESS_KEY", "PROXY", "HF_TOKEN"]), *sys.argv]
         sys.exit(sum("s3cret" in value for value in given))
     """
+    site = tmp_path / "site.yaml"
+    site.write_text(
+        "scheduler: local\nsetup: ['export A_KEY=\"s3cret b\"; : login --token s3cret']"
+    )
     run = run_script(
         tmp_path,
         script,
+        site,
         command="{python} train.py --api-key s3cret-flag --login={wandb_token} --max-tokens 5",
         settings={"wandb_token": "s3cret-setting"},
         env={"HF_TOKEN": "s3cret-from-the-file", "TOKENIZERS_PARALLELISM": "false"},
@@ -265,3 +270,9 @@ def test_a_run_folder_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="upgrade Leverbook"):
         jobs.read_run(tmp_path)
+
+
+def test_setup_starts_at_the_site_file_and_a_sourced_file_is_judged_by_its_end(tmp_path):
+    (tmp_path / "modules.sh").write_text("grep -q rocm /dev/null\nexport LOADED=yes\n")
+    (tmp_path / "site.yaml").write_text("scheduler: local\nsetup: source ./modules.sh")
+    assert run_script(tmp_path, site=tmp_path / "site.yaml").manifest["environment"]["LOADED"]

@@ -86,3 +86,29 @@ def test_a_line_every_hundred_steps_loses_its_first_mean():
 
 def test_a_pattern_that_matches_nothing_gives_nothing():
     assert not by_pattern("throughput 5", r"tps (?P<samples_per_s>\S+)")
+
+
+@pytest.mark.parametrize("prefixes", [[""], ["[rank0]: ", "[rank1]: "]])
+def test_steps_that_are_counted_anew_in_each_epoch(prefixes):
+    text = "\n".join(
+        f"{prefix}it {step} loss {9 - 4 * epoch - step} in {1 + epoch} s"
+        for epoch in (0, 1)
+        for prefix in prefixes
+        for step in range(4)
+    )
+    figures = by_pattern(text, r"it (?P<step>\d+) loss (?P<loss>\S+) in (?P<step_time_s>\S+)")
+    assert list(figures.losses.values()) == [9, 8, 7, 6, 5, 4, 3, 2]
+    assert (figures.steps_done, figures.step_time_s) == (8, pytest.approx(10 / 6))
+
+
+def test_a_bar_that_counts_images_does_not_count_steps():
+    assert not known(bar(640, 1280, "320.00img/s") + bar(1280, 1280, "320.00img/s"))
+
+
+def test_bars_that_are_wiped_before_they_reach_their_end():
+    text = "".join(
+        bar(0, 20, "?it/s") + bar(9, 20, rate) + bar(18, 20, rate)
+        for rate in ("9.00s/it", "2.00s/it", "2.00s/it")
+    )
+    figures = known(text)
+    assert (figures.steps_done, figures.steps_per_epoch, figures.step_time_s) == (58, 20, 2)

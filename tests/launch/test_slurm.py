@@ -1,11 +1,16 @@
 """SLURM's answers that a test cluster does not give on demand, from stand-ins for its commands."""
 
+import itertools
 import os
+import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from leverbook import jobs
 from leverbook.jobs import holding, slurm
+from leverbook.jobs.backends import Batch, Job
 from support.workloads import run_script
 
 NODES = "n1|batch*|up|1:00:00|idle|8|gpu:mi300x:8(S:0-1)|none"
@@ -113,13 +118,36 @@ def test_a_purged_job_with_no_accounting_is_read_from_its_own_log(tmp_path, comm
     assert run_script(tmp_path, site=tmp_path / "site.yaml").state == "TIMEOUT"
 
 
-def test_an_sbatch_that_timed_out_is_looked_up_by_name(tmp_path, commands):
+def test_a_job_whose_id_cannot_be_read_is_never_submitted_again(tmp_path, commands, monkeypatch):
+    monkeypatch.setattr(holding, "SUBMISSION_SECONDS", 0)
+    monkeypatch.setitem(holding.PATIENCE_SECONDS, slurm.GONE, 0.2)
+    calls = commands(sbatch="echo 'Your job is number seven'", squeue="")
+    run = run_script(tmp_path, site=tmp_path / "site.yaml")
+    assert (run.failure.cause, len(calls("sbatch"))) == ("lost", 1)
+
+
+def test_an_sbatch_that_timed_out_is_looked_up_by_name(tmp_path, commands, monkeypatch):
+    """The time that sbatch took says nothing about how soon its job will show."""
+    monkeypatch.setattr(holding, "SUBMISSION_SECONDS", 600)
+    clock = itertools.count(0, 1000)
+    times = {"time": lambda: next(clock), "monotonic": time.monotonic, "sleep": time.sleep}
+    monkeypatch.setattr(holding, "time", SimpleNamespace(**times))
     calls = commands(
         sbatch="echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1",
         squeue='((calls > 2)) && echo "9|$name|PREEMPTED|n1|None"; true',
     )
     run = run_script(tmp_path, site=tmp_path / "site.yaml")
     assert (run.job_id, run.state, len(calls("sbatch"))) == ("9", "PREEMPTED", 1)
+
+
+def test_the_sbatch_of_a_killed_launcher_is_awaited(tmp_path, commands):
+    commands(squeue="")
+    job = Job(f"leverbook-{os.getpid()}", "sbatch", tmp_path, 0, "login")
+    argv = ["sh", "-c", "echo; read line", f"--job-name={job.name}"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as sbatch:
+        sbatch.stdout.readline()
+        assert Batch().status(job).state == slurm.UNKNOWN
+    assert Batch().status(job).state == slurm.GONE
 
 
 def test_a_silent_scheduler_is_never_taken_for_a_failed_job(tmp_path, commands, monkeypatch):

@@ -80,6 +80,26 @@ with torch.profiler.profile() as profiler:
 profiler.export_chrome_trace(sys.argv[1] + "/own.json")
 train(5, 0.01)
 """
+UNUSUAL = """
+import os, torch
+from torch.utils.data import DataLoader
+weight = torch.nn.Parameter(torch.tensor(3.0))
+optimizer = torch.optim.LBFGS([weight], lr=0.1, max_iter=3)
+train, validation = DataLoader(range(8), 2), DataLoader(range(3), 3)
+
+def closure():
+    optimizer.zero_grad()
+    (loss := weight.square()).backward()
+    return loss
+
+for epoch in range(3):
+    batches = iter(train)
+    for _ in range(4):
+        list(validation)
+        next(batches)
+        optimizer.step(closure)
+os._exit(0)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +175,14 @@ def test_a_scripts_own_profile_is_found_and_not_timed(tmp_path):
 
 
 @needs_torch
+def test_a_script_that_validates_first_uses_a_closure_and_leaves_abruptly(tmp_path):
+    run = run_script(tmp_path, UNUSUAL, profile={"first_step": 100})
+    assert (run.steps_done, run.timed_steps) == (12, 7)
+    assert (run.steps_per_epoch, run.observed["loader_batch_size"]) == (4, 2)
+    assert run.losses["loss"].iloc[0] == 9
+
+
+@needs_torch
 def test_a_silent_fall_back_to_the_cpu_fails_at_the_first_step(tmp_path):
     (tmp_path / "site.yaml").write_text("scheduler: local\ngpus_per_node: 1")
     run = run_script(tmp_path, ENDLESS, tmp_path / "site.yaml")
@@ -181,7 +209,7 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
     [journal] = read_journals(tmp_path)
     assert waits == syncs
     assert journal.losses == dict.fromkeys(range(1, 31), 0.5)
-    assert (time_steps([journal], plan).step_time_s == 2) == (timed_last is None)
+    assert (time_steps([journal], plan, 5).step_time_s == 2) == (timed_last is None)
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,7 @@ class Allocation:
         return self._close(folder, JobStatus("CANCELLED", self.job_id, status.nodes), failure)
 
     def _close(self, folder: Path, status: JobStatus, failure: Failure | None = None) -> Run:
+        self._holding.hide_secrets()
         job = {"back_end": self._need.kind, "jobs": self.jobs, "bad_nodes": self.bad_nodes}
         return manifest.close_run(read_run(folder), status, job, failure)
 
@@ -239,6 +240,7 @@ class Allocation:
         holding = self._holding
         if holding.jobs and not holding.job.state:
             holding.end("cancel" if any(self.folder.glob("queue/*")) else "release")
+        holding.hide_secrets()
 
     def _plan(self, workload: Workload, folder: Path) -> RunPlan:
         uses_slurm = self._need.kind != "local"

@@ -37,6 +37,8 @@ class Job:
     job_id: str | None = None
     cluster: str | None = None
     state: str | None = None
+    # sbatch succeeded, whether or not its answer held an id.
+    is_accepted: bool = False
 
     def read(self, name: str) -> str | None:
         """Return one of the small files that the job writes about itself."""
@@ -72,9 +74,11 @@ class Batch:
         log = str(job.folder / "job.log").replace("%", "%%")
         found = slurm.submit([*flags, f"--output={log}"], job.folder / "batch.sh", _environment())
         if found:
-            job.job_id, job.cluster = found[0], found[1] or job.cluster
+            job.job_id, job.cluster, job.is_accepted = found[0], found[1] or job.cluster, True
 
     def status(self, job: Job) -> JobStatus:
+        if not job.job_id and _is_being_submitted(job):
+            return JobStatus(UNKNOWN, reason="its sbatch has not ended")
         return slurm.status(job.name, job.job_id, job.cluster)
 
     def cancel(self, job: Job) -> bool:
@@ -122,6 +126,12 @@ class Detached:
             if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
+
+
+def _is_being_submitted(job: Job) -> bool:
+    """An sbatch outlives a killed launcher, and retries for minutes at a busy controller."""
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return any(f"--job-name={job.name}" in words for words in commands)
 
 
 def back_end(kind: Kind) -> BackEnd:

@@ -194,7 +194,10 @@ def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
             if _OUT_OF_MEMORY.search(error):
                 message = f"{rank} ran out of memory; lower the batch size. {error}"
                 return Failure("workload", "out_of_memory", message, excerpt=excerpt)
-            return Failure("workload", "error", f"{rank} raised {error}", excerpt=excerpt)
+            message = f"{rank} raised {error}"
+            if error.startswith("ModuleNotFoundError"):
+                message += ". Activate the script's environment first, or in the site's `setup`."
+            return Failure("workload", "error", message, excerpt=excerpt)
     for rank, text in texts.items():
         if _OUT_OF_MEMORY.search(end := "\n".join(text.splitlines()[-10:])):
             return Failure("workload", "out_of_memory", f"{rank} ran out of memory.", excerpt=end)

@@ -18,12 +18,13 @@ from leverbook.jobs.backends import Job, back_end
 from leverbook.jobs.failures import EXCERPT_LINES, Failure, by_state, tail
 from leverbook.jobs.script import Need, render_script, sbatch_flags, stage_code
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus, collect_hosts
+from leverbook.onnode.records import public_script
 
 FORMAT = 1
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2.0, 60.0
 # How long a job may be missing, or the scheduler silent, before we stop waiting for word of it.
 PATIENCE_SECONDS = {GONE: 60.0, UNKNOWN: 3600.0}
-# How long an sbatch that was under way when its launcher died may take to show.
+# How long a job may take to show after an sbatch that gave no answer has ended.
 SUBMISSION_SECONDS = 15.0
 ENDING_SECONDS = 30.0
 _NEVER_STARTS = re.compile(
@@ -56,6 +57,12 @@ class Holding:
         jobs = [asdict(job) | {"folder": job.folder.name} for job in self.jobs]
         record = {"jobs": jobs, "bad_nodes": self.bad_nodes, "replacements": self._replacements}
         write_json(self.folder / "allocation.json", {"format": FORMAT, **record})
+
+    def hide_secrets(self) -> None:
+        """Take them out of each script that has been read: `setup` lines may hold some."""
+        for job in self.jobs:
+            if (job.state or job.read("started")) and (script := job.read("batch.sh")):
+                write_text(job.folder / "batch.sh", public_script(script) + "\n")
 
     @property
     def job(self) -> Job:
@@ -102,7 +109,7 @@ class Holding:
         """Look at the job's files often and ask the scheduler seldom, until either answers."""
         began = answered = time.monotonic()
         interval, ask_at, is_ending = FIRST_POLL_SECONDS, began + FIRST_POLL_SECONDS, False
-        told = "running" if self.has("ready.json") else ""
+        told, was = "running" if self.has("ready.json") else "", ""
         while not is_done():
             now = time.monotonic()
             if told != "running" and self.has("ready.json"):
@@ -113,8 +120,10 @@ class Holding:
                 is_ending, interval, ask_at = True, 0.2, now
             if now >= ask_at:
                 status = self.status()
-                if status.state not in PATIENCE_SECONDS:
+                # An hour's outage is not an hour for which the job was missing.
+                if status.state not in PATIENCE_SECONDS or status.state != was:
                     answered = now
+                was = status.state
                 if status.has_ended or self._is_hopeless(status, now - answered):
                     return status
                 told = self._tell_news(status, told)
@@ -127,7 +136,9 @@ class Holding:
 
     def _is_hopeless(self, status: JobStatus, silent_s: float) -> bool:
         if status.state == GONE and not self.job.job_id:
-            return time.time() - self.job.submitted > SUBMISSION_SECONDS
+            return silent_s > (
+                PATIENCE_SECONDS[GONE] if self.job.is_accepted else SUBMISSION_SECONDS
+            )
         if status.state == "PENDING":
             return bool(_NEVER_STARTS.match(status.reason))
         return silent_s > PATIENCE_SECONDS.get(status.state, float("inf"))
@@ -136,7 +147,7 @@ class Holding:
         if status.state == "PENDING" and status.reason != "None":
             news = f"Job {status.job_id} waits in the queue ({status.reason})."
         elif status.state == UNKNOWN:
-            news = f"There is no word of job {self.job.job_id} ({status.reason}); still waiting."
+            news = f"There is no word of the job ({status.reason}); still waiting."
         else:
             return told
         if news != told:
@@ -147,6 +158,8 @@ class Holding:
         """Submit again if the job's end was no fault of the request's, and not too often."""
         failure = self._explain(status)
         if not status.has_ended:
+            # Should it turn up after all, it leaves the work to the job that replaced it.
+            (self.job.folder / "release").touch()
             back_end(self.job.kind).cancel(self.job)
             self.job.state = "CANCELLED"
         if failure.blame == "node":
@@ -168,6 +181,12 @@ class Holding:
         job, log = self.job, tail(self.job.folder / "job.log")
         excerpt = "\n".join(log.splitlines()[-EXCERPT_LINES:])
         if broken := dict(re.findall(r"^leverbook: broken node (\S+): (.*)$", log, re.M)):
+            if path := self._missing_everywhere(broken):
+                message = (
+                    f"{path} is on no node of job {job.job_id}, nor on this machine; "
+                    f"correct it in {self.need.site.source}."
+                )
+                return Failure("site", "setup", message, excerpt=excerpt)
             self.bad_nodes |= broken
             reasons = "; ".join(f"{host} {reason}" for host, reason in list(broken.items())[:8])
             message = f"Job {job.job_id} found broken nodes and ended with exit 42: {reasons}."
@@ -177,10 +196,12 @@ class Holding:
         if status.state == "PENDING":
             message = f"The job can never start ({status.reason}), so it was cancelled."
             return Failure("scheduler", "rejected", message)
-        if status.state == "COMPLETED" or (status.state == GONE and not job.job_id):
+        was_never_taken = status.state == GONE and not (job.job_id or job.is_accepted)
+        if status.state == "COMPLETED" or was_never_taken:
             return Failure("scheduler", "unserved", "The last job never came to this work.")
         if not status.has_ended:
-            return Failure("scheduler", "lost", f"The scheduler has no word of job {job.job_id}.")
+            message = f"The scheduler has no word of job {job.job_id or job.name}."
+            return Failure("scheduler", "lost", message)
         if not self.has("started") and status.nodes:
             host = status.nodes[0]
             self.bad_nodes[host] = f"cannot write {self.folder}"
@@ -189,6 +210,13 @@ class Holding:
         said = re.findall("^leverbook: (.*)$", log, re.M)
         message = f"The job failed before the workload: {said[-1] if said else 'see its log'}."
         return Failure("site", "setup", message, excerpt=excerpt)
+
+    def _missing_everywhere(self, broken: dict[str, str]) -> str | None:
+        """A misspelt path is no reason to shun a node, or to queue again."""
+        reason, *others = set(broken.values())
+        path = reason.removeprefix("cannot read ")
+        is_common = not others and len(broken) == self.need.workload.nodes and path != reason
+        return path if is_common and not os.path.exists(path) else None
 
     def _submit(self) -> None:
         exclude = list(dict.fromkeys([*self.need.exclude, *self.bad_nodes]))

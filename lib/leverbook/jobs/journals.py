@@ -82,13 +82,17 @@ def profiled_steps(journals: Sequence[Journal], schedule: Mapping[str, Any]) -> 
     return {step for first, last in spans for step in range(first, min(last or done, done) + 1)}
 
 
-def time_steps(journals: Sequence[Journal], schedule: Mapping[str, Any]) -> Timing | None:
+def time_steps(
+    journals: Sequence[Journal], schedule: Mapping[str, Any], warmup_steps: int
+) -> Timing | None:
     """Return the slowest rank's pace over the timed steps that every rank finished."""
     trainers = [journal for journal in journals if journal.ends]
     if not trainers:
         return None
     done = min(len(journal.ends) for journal in trainers)
-    window = range(schedule["timed_after"] + 1, min(done, schedule["timed_last"] or done) + 1)
+    # A run of unknown length may end before a late profile, or soon after it.
+    after = schedule["timed_after"] if schedule["timed_last"] else max(1, warmup_steps)
+    window = range(after + 1, min(done, schedule["timed_last"] or done) + 1)
     profiled = profiled_steps(trainers, schedule)
     disturbed = {step + after for step in profiled for after in range(SETTLING_STEPS + 1)}
     # One unbroken stretch, so that telemetry can cover exactly the same steps.
@@ -99,7 +103,7 @@ def time_steps(journals: Sequence[Journal], schedule: Mapping[str, Any]) -> Timi
 
     def seconds(journal: Journal) -> float:
         on_device = journal.last("end").get("device_seconds")
-        if on_device and len(steps) == len(journal.ends) - schedule["timed_after"]:
+        if on_device and (steps[0], steps[-1]) == (schedule["timed_after"] + 1, len(journal.ends)):
             return on_device
         return journal.seconds(steps)
 

@@ -20,6 +20,7 @@ from leverbook.jobs.runs import MANIFEST, Run, is_run, read_run
 from leverbook.jobs.script import Need, render_script
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
+from leverbook.onnode.records import public_script
 
 # Long enough for the kernel of a launcher that was killed to notice and leave.
 LOCK_SECONDS = 8
@@ -75,7 +76,7 @@ def batch_script(
     folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
     plan = _plan(need, folder)
     outline = requests.outline(manifest.prepare(plan, True).request, plan.uses_slurm)
-    return render_script(need, "leverbook", folder / "job" / "1", outline)
+    return public_script(render_script(need, "leverbook", folder / "job" / "1", outline))
 
 
 def unfinished_folder(workload: Workload) -> Path | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,8 @@ _BAR = re.compile(
 )
 _TRAINING_LABEL = re.compile(r"^$|train|epoch\W*\d|step|iter", re.I)
 _OTHER_LABEL = re.compile(r"\bval|test|eval|load|split|generat|token|sanity", re.I)
+# Not a bar that counts images, bytes or epochs.
+_STEP_UNIT = re.compile(r"\b(it|iter|iteration|step|update|ba|batch|batche)s?\b", re.I)
 _BAR_LOSS = re.compile(r"\b(?:train[_/])?loss[=:] ?([^,\s]+)")
 _EPOCH_LINE = re.compile(r"Epoch: *(\d+), Train Loss: *([^,\s]+)(?:, Val Loss: *([^,\s]+))?")
 _PROFILED_EPOCH = re.compile(r"Total number of profiled events: \d+ at epoch (\d+)")
@@ -53,6 +56,30 @@ class _Pass:
     total: int
     seconds_at: dict[int, float] = field(default_factory=dict)
     is_closed: bool = False
+
+    @property
+    def step_s(self) -> float:
+        return self.seconds_at.get(self.total) or median(self.seconds_at.values())
+
+
+@dataclass
+class _Counter:
+    """Number one rank's steps through the run, though the script may count each epoch anew."""
+
+    before: int = 0
+    printed: set[int] = field(default_factory=set)
+    first: int = 0
+
+    def count(self, printed: float | None) -> int:
+        step = len(self.printed) + 1 if printed is None else int(printed)
+        # With fewer behind it, the line may be a slower rank's.
+        if len(self.printed) >= 3 and step <= self.first:
+            self.before += max(self.printed) + (self.first == 0)
+            self.printed.clear()
+        if not self.printed:
+            self.first = step
+        self.printed.add(step)
+        return self.before + step
 
 
 def compile_pattern(text: str, source: object) -> re.Pattern[str]:
@@ -85,16 +112,18 @@ def log_lines(path: Path) -> Iterator[str]:
 
 def read_pattern(lines: Iterable[str], pattern: re.Pattern[str], warmup_steps: int) -> LogFigures:
     rows: dict[int, dict[str, float]] = {}
+    counters: dict[str, _Counter] = defaultdict(_Counter)
     for line in lines:
         for found in list(pattern.finditer(line)) or pattern.finditer(_RANK_PREFIX.sub("", line)):
             numbers = {name: _number(text) for name, text in found.groupdict().items()}
             row = {name: number for name, number in numbers.items() if number is not None}
             if "step_time_ms" in row:
                 row["step_time_s"] = row.pop("step_time_ms") / 1000
-            step = row.pop("step", len(rows) + 1)
-            if row and math.isfinite(step):
+            printed = row.pop("step", None)
+            if row and math.isfinite(printed or 0):
+                step = counters[_rank_prefix(line, found)].count(printed)
                 # Every rank may print the same step.
-                rows[int(step)] = row | rows.get(int(step), {})
+                rows[step] = row | rows.get(step, {})
     if not rows:
         return LogFigures()
     first = min(rows)
@@ -115,6 +144,12 @@ def read_pattern(lines: Iterable[str], pattern: re.Pattern[str], warmup_steps: i
     )
 
 
+def _rank_prefix(line: str, found: re.Match[str]) -> str:
+    # The pattern may take a leading "12: " for the step.
+    prefix = _RANK_PREFIX.match(line if found.string != line else line[: found.start()])
+    return prefix[0] if prefix else ""
+
+
 def read_known_lines(lines: Iterable[str], warmup_steps: int) -> LogFigures:
     figures = LogFigures()
     passes: list[_Pass] = []
@@ -123,7 +158,8 @@ def read_known_lines(lines: Iterable[str], warmup_steps: int) -> LogFigures:
     for line in lines:
         for bar in _BAR.finditer(_RANK_PREFIX.sub("", line)) if "%|" in line else ():
             label = bar["label"].strip()
-            if _TRAINING_LABEL.search(label) and not _OTHER_LABEL.search(label):
+            is_training = _TRAINING_LABEL.search(label) and not _OTHER_LABEL.search(label)
+            if is_training and _STEP_UNIT.search(bar["unit"]):
                 _add_bar(passes, label, bar)
                 if (found := _BAR_LOSS.search(bar["rest"])) and (loss := _number(found[1])):
                     bar_losses[sum(p.total for p in passes[:-1]) + int(bar["done"])] = loss
@@ -151,6 +187,8 @@ def _add_bar(passes: list[_Pass], label: str, bar: re.Match[str]) -> None:
         or last.total != total
         or last.is_closed
         or (total in last.seconds_at and (done <= total // 2 or label != last.label))
+        # A bar that is wiped when it closes seldom shows 100%.
+        or (done == 0 and max(last.seconds_at, default=0) > total // 2)
     ):
         passes.append(last := _Pass(label, total))
     if bar["rate"] != "?" and (rate := float(bar["rate"])):
@@ -163,16 +201,15 @@ def _time_passes(
 ) -> None:
     whole, done = [], 0
     for epoch, one in enumerate(passes):
-        done += max(one.seconds_at)
-        if epoch and epoch not in profiled and one.total in one.seconds_at:
+        is_whole = one.total in one.seconds_at or one is not passes[-1]
+        done += one.total if is_whole else max(one.seconds_at)
+        if epoch and epoch not in profiled and is_whole:
             whole.append(one)
-            figures.step_seconds[done] = one.seconds_at[one.total]
+            figures.step_seconds[done] = one.step_s
     figures.steps_done = done
     if whole:
         figures.timed_steps = sum(one.total for one in whole)
-        figures.step_time_s = fmean(
-            [one.seconds_at[one.total] for one in whole], [one.total for one in whole]
-        )
+        figures.step_time_s = fmean([one.step_s for one in whole], [one.total for one in whole])
         figures.steps_per_epoch = whole[-1].total
     elif 0 not in profiled:
         # The only pass: its closing mean holds the warm-up, and its running rates do not.

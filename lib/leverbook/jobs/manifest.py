@@ -18,6 +18,7 @@ from leverbook.files import plain, write_json
 from leverbook.jobs import companions, placeholders, preflight, requests
 from leverbook.jobs.companions import RunPlan
 from leverbook.jobs.failures import Failure, judge
+from leverbook.jobs.interpreter import own_program
 from leverbook.jobs.runs import MANIFEST, Run, find_script_traces
 from leverbook.jobs.slurm import JobStatus
 from leverbook.jobs.workload import check_workload
@@ -45,6 +46,7 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
     preflight.check_ranks(plan)
     escorts = companions.plan_companions(plan)
     request = requests.run_request(plan, escorts)
+    warnings = [*_choose_program(plan, request), *preflight.advice(plan, request)]
     preflight.check_files(plan, request)
     values = requests.placeholder_values(workload, site, plan.folder)
     hidden = {**os.environ, **request["env"]}
@@ -86,11 +88,21 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
         "is_profiled": profile,
         "schedule": requests.schedule(workload, profile),
         "notes": [note for escort in escorts for note in escort.notes],
-        "warnings": preflight.advice(plan, request),
+        "warnings": warnings,
     }
     # For a script that runs its own profiler.
     request["env"]["LEVERBOOK_PROFILE"] = str(int(profile))
     return Prepared(request, plain(manifest))
+
+
+def _choose_program(plan: RunPlan, request: dict[str, Any]) -> list[str]:
+    # Either of these gives the job another PATH than ours.
+    if plan.site.setup or plan.site.container:
+        return []
+    if not (own := own_program(request["argv"], plan.workload.folder, request["env"])):
+        return []
+    request["argv"][0], reason = own
+    return [f"{reason}, so Leverbook's own runs the script. Activate yours to use that instead."]
 
 
 def open_run(folder: Path, manifest: Mapping[str, Any]) -> None:

@@ -17,9 +17,11 @@ def names_in(text: str | None) -> list[str]:
     return [found[3] for found in _PLACEHOLDER.finditer(text or "") if found[3]]
 
 
-def fill(text: str, values: Mapping[str, str | None]) -> str:
+def fill(text: str, values: Mapping[str, str | None], is_strict: bool = False) -> str:
+    """Where an unknown `{name}` is refused (`is_strict`), `{{name}}` gives it for any name."""
+
     def replace(found: re.Match[str]) -> str:
-        if found[1] in values:
+        if found[1] and (is_strict or found[1] in values):
             return f"{{{found[1]}}}"
         return found[2] + (values[found[3]] or "") if found[3] in values else found[0]
 
@@ -37,6 +39,7 @@ def check_names(text: str, known: Iterable[str], where: str, only_typos: bool = 
             raise InputError(
                 f"{where} has {{{name}}}, which is not among the workload's `settings` or the "
                 f"site's `paths`; {suggest(name, known)}"
+                + ("" if only_typos else f" To pass it on as it is, write {{{{{name}}}}}.")
             )
 
 

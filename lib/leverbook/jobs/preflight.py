@@ -11,7 +11,7 @@ from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.hardware.nodes import read_exclude
-from leverbook.jobs import slurm
+from leverbook.jobs import placeholders, slurm
 from leverbook.jobs.backends import choose_kind
 from leverbook.jobs.companions import RunPlan
 from leverbook.jobs.durations import clock, seconds
@@ -95,6 +95,8 @@ def check_ranks(plan: RunPlan) -> None:
             f"{workload.path}: torchrun's --standalone keeps each of the {workload.nodes} nodes "
             "to itself; remove it."
         )
+    if workload.uses_torchrun:
+        _check_torchrun_nodes(plan)
     ranks = workload.profile.ranks if isinstance(workload.profile, Profile) else None
     if isinstance(ranks, list) and not workload.uses_torchrun:
         for rank in ranks:
@@ -103,6 +105,20 @@ def check_ranks(plan: RunPlan) -> None:
                     f"{workload.path}: 'profile.ranks' has {rank}, and the job's ranks are "
                     f"0 to {workload.ranks - 1}; correct it."
                 )
+
+
+def _check_torchrun_nodes(plan: RunPlan) -> None:
+    """A torchrun that expects more nodes than there are waits for them."""
+    workload = plan.workload
+    started = workload.nodes if plan.uses_slurm else 1
+    line = placeholders.fill(" ".join(workload.words), workload.sizes() | workload.settings)
+    found = re.search(r" --nnodes[ =](\d+)(?::(\d+))? ", line.partition(".py ")[0])
+    if found and not int(found[1]) <= started <= int(found[2] or found[1]):
+        where = "`nodes` says" if plan.uses_slurm else "with no --site there is"
+        raise InputError(
+            f"{workload.path}: torchrun has{found[0].rstrip()}, and {where} {started}; "
+            "remove that flag, since Leverbook gives torchrun its counts."
+        )
 
 
 def check_nodes(need: Need) -> None:

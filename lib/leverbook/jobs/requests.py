@@ -128,7 +128,7 @@ def _command(workload: Workload, values: Mapping[str, str | None]) -> list[str]:
         placeholders.check_names(word, values, f"{workload.path}: 'command'")
         # A setting with no value makes an optional flag.
         if word[:1] + word[-1:] != "{}" or values.get(word[1:-1], "") is not None:
-            argv.append(placeholders.fill(word, values))
+            argv.append(placeholders.fill(word, values, is_strict=True))
     if not argv or not argv[0]:
         raise InputError(f"{workload.path}: 'command' comes to nothing; give its settings values.")
     return argv

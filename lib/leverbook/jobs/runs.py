@@ -102,7 +102,7 @@ class Run:
 
     @cached_property
     def _timing(self) -> Timing | None:
-        return time_steps(self.journals, self.manifest["schedule"])
+        return time_steps(self.journals, self.manifest["schedule"], self._workload["warmup_steps"])
 
     @property
     def window(self) -> tuple[float, float] | None:
@@ -184,7 +184,10 @@ class Run:
         elif self.source == "log":
             untimed = "the log gives no step time after the warm-up"
         else:
-            untimed = f"all {self.steps_done} steps went to warm-up or profiling"
+            untimed = (
+                f"all {self.steps_done} steps went to warm-up or profiling; "
+                "run more, lower `warmup_steps`, or add --no-profile"
+            )
         is_timed, has_losses = self.foms["step_time_s"], self._losses or self.from_log.losses
         reasons = {
             "step_time_s": untimed,

@@ -98,6 +98,7 @@ def render_script(need: Need, name: str, folder: Path, outline: Sequence[str] = 
         checks=_mount_checks(need, folder) if need.probe and need.kind != "local" else [],
         probe_seconds=math.ceil(seconds(need.site.probe_time) or 0),
         setup=need.site.setup,
+        site_folder=need.site.path.parent if need.site.path else folder,
         python=os.path.expanduser(need.site.python or sys.executable),
         idle_seconds=IDLE_SECONDS,
         outline=["".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in outline],

@@ -77,11 +77,13 @@ def collect_hosts(hosts: Iterable[str]) -> str:
 
 def submit(
     flags: Sequence[str], script: Path, env: dict[str, str]
-) -> tuple[str, str | None] | None:
-    """Return the job's id and cluster, or None if it cannot be told whether there is a job."""
+) -> tuple[str | None, str | None] | None:
+    """Return the job's id and cluster, as far as sbatch gave them; None if there may be no job."""
     done = _call(["sbatch", "--parsable", *flags, str(script)], env, script.parent)
     if found := parse_submission(done.stdout):
         return found
+    if done.returncode == 0:
+        return None, None
     if done.returncode > 0 and not _NO_ANSWER.search(done.stderr):
         raise Rejected(done.stderr.strip() or f"sbatch ended with {done.returncode}")
     return None

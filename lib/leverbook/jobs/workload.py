@@ -76,7 +76,10 @@ class Workload:
         """The command, split and not yet filled in."""
         if not isinstance(self.command, str):
             return list(self.command)
-        return shlex.split(self.command.replace("\\\n", " "))
+        lexer = shlex.shlex(self.command.replace("\\\n", " "), posix=True)
+        # A command pasted from a web page may have no-break spaces.
+        lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r\n\xa0", True, ""
+        return list(lexer)
 
     @property
     def uses_torchrun(self) -> bool:

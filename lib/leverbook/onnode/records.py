@@ -22,6 +22,7 @@ _SECRET_VALUE = re.compile(
     r"(?<=://)[^/\s@]+(?=@)|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}"
     r"|(?<=token=)[^&\s]+|(?<=password=)[^&\s]+|-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*"
 )
+_SHELL_VALUE = re.compile(r"""(?<!\S)([\w-]+=|--[\w-]+ +(?!-))('[^'\n]*'|"[^"\n]*"|[^\s;]+)""")
 
 
 def host_name() -> str:
@@ -71,6 +72,16 @@ def public_command(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
         else:
             shown.append(_scrub(word, secrets))
     return shown
+
+
+def public_script(text: str) -> str:
+    """Return shell lines without the values that they give to secret variables and flags."""
+
+    def hide(found: re.Match[str]) -> str:
+        is_secret = _SECRET_NAME.search(found[1].rstrip("= ")) and "$" not in found[2][:2]
+        return f"{found[1]}'{HIDDEN}'" if is_secret else found[0]
+
+    return scrub(_SHELL_VALUE.sub(hide, text))
 
 
 def scrub(text: str) -> str:

@@ -5,11 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import platform
-from typing import Any
+import weakref
+from typing import Any, Callable
 
 from .inject import fail, give_up
 from .records import host_name, note, public_values
 from .timer import StepTimer
+
+_LOADER = {
+    "workers": "num_workers",
+    "batch_size": "batch_size",
+    "pin_memory": "pin_memory",
+    "persistent_workers": "persistent_workers",
+}
 
 
 class Watch:
@@ -19,8 +27,8 @@ class Watch:
         self._depth = 0
         self._leader: int | None = None
         self._since_leader: set[int] = set()
-        self._loader: dict[str, Any] = {}
-        self._loader_id: int | None = None
+        self._loaders = Loaders(torch)
+        self._closure_losses = 0
         self._scaled: tuple[Any, Any] = (None, None)
         self._in_backward = False
         self._count = self._untraced(self._count_step)
@@ -34,6 +42,7 @@ class Watch:
         torch = self.torch
         _wrap(torch.optim.Optimizer, "__init__", self._optimizer_made)
         _wrap(torch.utils.data.DataLoader, "__iter__", self._loader_started)
+        _wrap(self._loaders.iterator_class, "__next__", self._loaders.fetch)
         _wrap(torch.autograd.profiler.profile, "_prepare_trace", self._profiler_started)
         _wrap(torch.autograd.profiler.profile, "__exit__", self._profiler_ended)
 
@@ -53,6 +62,7 @@ class Watch:
         finally:
             self._depth -= 1
         if not self._depth:
+            self._closure_losses = 0
             self._count(id(optimizer))
         return result
 
@@ -81,7 +91,9 @@ class Watch:
             self._in_backward = False
         (scaled, unscaled), self._scaled = self._scaled, (None, None)
         loss = unscaled if loss is scaled else loss
-        if type(loss) is self.torch.Tensor and loss.numel() == 1:
+        # L-BFGS calls its closure many times in a step, and returns the first loss.
+        self._closure_losses += bool(self._depth)
+        if type(loss) is self.torch.Tensor and loss.numel() == 1 and self._closure_losses <= 1:
             self.timer.add_loss(loss)
         return result
 
@@ -91,21 +103,12 @@ class Watch:
         return scaled
 
     def _loader_started(self, original: Any, loader: Any) -> Any:
-        # The training loader is the last one started before the first step.
+        batches = original(loader)
         if not self.timer.count:
-            self._loader_id = id(loader)
-            self._loader = {
-                f"loader_{label}": getattr(loader, name, None)
-                for label, name in [
-                    ("workers", "num_workers"),
-                    ("batch_size", "batch_size"),
-                    ("pin_memory", "pin_memory"),
-                    ("persistent_workers", "persistent_workers"),
-                ]
-            }
-        elif id(loader) == self._loader_id:
+            self._loaders.start(loader, batches)
+        elif self._loaders.is_training(loader):
             self.timer.epoch_ends.append(self.timer.count)
-        return original(loader)
+        return batches
 
     def _profiler_started(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self.timer.profiler.script_starts(self.timer.count + 1)
@@ -137,13 +140,55 @@ class Watch:
                 "rocm": getattr(torch.version, "hip", None),
                 "cuda": torch.version.cuda,
             },
-            observed={**self._loader, "torch_threads": torch.get_num_threads()},
+            observed={**self._loaders.settle(), "torch_threads": torch.get_num_threads()},
             **(_describe_gpu(torch.cuda) if on_gpu else {}),
         )
         if self.plan["needs_gpu"] and not on_gpu:
             seen = f"PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
             fail(self.folder, rank, "no_gpu", seen)
         self.timer.begin(rank, on_gpu)
+        _wrap(os, "_exit", self._exit)
+
+    def _exit(self, original: Any, status: int) -> None:
+        # This skips atexit. A watchdog that gives up on a hung device must not wait for it.
+        try:
+            if not status:
+                self.timer.finish()
+        finally:
+            original(status)
+
+
+class Loaders:
+    """Find the training loader: the last to start or give a batch before the first step."""
+
+    def __init__(self, torch: Any) -> None:
+        self.iterator_class: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+        self._own_next = getattr(self.iterator_class, "__next__", None)
+        self._by_iterator: dict[int, Any] = {}
+        self._training: Callable[[], Any] = lambda: None
+        self._described: dict[str, Any] = {}
+
+    def start(self, loader: Any, batches: Any) -> None:
+        described = {f"loader_{name}": getattr(loader, key, None) for name, key in _LOADER.items()}
+        # Weakly, since a loader that is kept keeps its workers.
+        self._by_iterator[id(batches)] = weakref.ref(loader), described
+        self._training, self._described = self._by_iterator[id(batches)]
+
+    def fetch(self, original: Any, batches: Any) -> Any:
+        if id(batches) in self._by_iterator:
+            self._training, self._described = self._by_iterator[id(batches)]
+        return original(batches)
+
+    def is_training(self, loader: Any) -> bool:
+        return self._training() is loader
+
+    def settle(self) -> dict[str, Any]:
+        """Stop watching batches, and describe the training loader."""
+        self._by_iterator.clear()
+        current = getattr(self.iterator_class, "__next__", None)
+        if current and getattr(current, "__wrapped__", None) is self._own_next:
+            self.iterator_class.__next__ = self._own_next
+        return self._described
 
 
 def _describe_gpu(cuda: Any) -> dict[str, Any]:
