@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from leverbook.environment import users_environment
 from leverbook.errors import InputError
 from leverbook.hardware import amd_smi
 from leverbook.hardware.amd_smi import AmdSmiError, Device, Profile
@@ -33,8 +34,6 @@ MASKS = (
     "CUDA_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
 )
-# A notebook's kernel sets these for itself. MPLBACKEND would break matplotlib in a benchmark.
-_KERNEL_VARIABLES = ("JPY_PARENT_PID", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE", "MPLBACKEND")
 # Refusals that come from amd-smi's front end or from sudo, and so name no status.
 _NOT_ROOT = re.compile(r"requires elevation|^sudo: a password|is not allowed to execute", re.M)
 _DRIVER = "/sys/class/kfd"
@@ -181,9 +180,7 @@ def records_folder() -> Path:
 
 def unmasked_environment() -> dict[str, str]:
     """Return the user's environment without device masks, which shift the indices that we set."""
-    in_kernel = "matplotlib_inline" in os.environ.get("MPLBACKEND", "")
-    dropped = MASKS + (_KERNEL_VARIABLES if in_kernel else ())
-    return {name: value for name, value in os.environ.items() if name not in dropped}
+    return {name: value for name, value in users_environment().items() if name not in MASKS}
 
 
 def polling(patience_s: float, interval_s: float = 0.5) -> Iterator[float]:
