@@ -1,6 +1,10 @@
 """The campaign's logic, on a simulated machine whose runs can be tampered with."""
 
+import itertools
+import math
+import random
 from dataclasses import dataclass, field, replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,7 +19,7 @@ from leverbook.loop.picker import ask_adviser, rank_levers
 from leverbook.loop.records import write_lessons
 from leverbook.loop.simulation import SAMPLE, SimulatedBench, sample_bench, simulate_campaign
 from leverbook.loop.stack import Conditions
-from support.llm import chat_server
+from leverbook.reports import story
 from support.simulated import lever
 
 
@@ -128,6 +132,7 @@ def test_a_gain_that_fresh_pairs_do_not_confirm_is_no_gain():
         ({"steps": 20}, "reject", "less work"),
         ({"steps": 39}, "reject", "less work"),
         ({"samples_per_step": 128}, "reject", "less work"),
+        ({"losses": []}, "not_applied", "showed no loss"),
         ({"losses": [(10.0, 1.0), (10240.0, None)]}, "reject", "diverged"),
         ({"losses": [(10.0, 4.0), (10240.0, 2.0)]}, "reject", "harms the loss"),
     ],
@@ -156,14 +161,90 @@ def test_a_smaller_step_is_no_gain_in_step_time():
     assert "less work" in result["levers"][0]["reason"]
 
 
-@pytest.mark.parametrize(("formula", "verdict"), [("16", "not_applied"), ("8 * 2", "accept")])
-def test_a_halved_batch_that_the_workload_does_not_count_is_no_gain(formula, verdict):
+# Each side is the filled-in samples_per_step, the loader's batch, and its batches for a step.
+@pytest.mark.parametrize(
+    ("control", "candidate", "verdict"),
+    [
+        pytest.param(("16", 16, 1), ("16", 8, 1), "not_applied", id="uncounted batch"),
+        pytest.param(("16", 16, 4), ("16", 16, 1), "not_applied", id="uncounted accumulation"),
+        pytest.param(("16", 16, 1), ("64", 16, 1), "not_applied", id="ignored batch"),
+        pytest.param(("16", 16, 2), ("32", 16, 2), "not_applied", id="ignored, fetching ahead"),
+        pytest.param(("16", 16, 1), ("64", 32, 1), "not_applied", id="clamped batch"),
+        pytest.param(("16 * 1", 16, 1), ("16 * 4", 16, 1), "not_applied", id="ignored factor"),
+        pytest.param(("16", 16, 1), ("8 * 2", 8, 2), "accept", id="traded"),
+        pytest.param(("16 * 1", 16, 2), ("16 * 4", 16, 5), "accept", id="accumulated"),
+        pytest.param(("16", 16, 1), ("16", 16, 2), "accept", id="a prefetcher"),
+        pytest.param(("16 * 64", 16, 1), ("16 * 128", 16, 1), "accept", id="tokens"),
+    ],
+)
+def test_samples_that_the_loader_did_not_give_are_no_gain(control, candidate, verdict):
     def batches(run):
-        if run.levers:
-            return {"loader_batch": 8, "samples_formula": formula}
-        return {"loader_batch": 16, "samples_formula": "16"}
+        formula, batch, count = candidate if run.levers else control
+        return {
+            "samples_formula": formula,
+            "samples_per_step": math.prod(map(int, formula.split("*"))),
+            "loader_batch": batch,
+            "samples_drawn": batch * count,
+            "losses": [],
+        }
 
     assert verdicts(run_campaign(["a"], Bench({"a": 2}, tamper=batches))[1]) == {"a": verdict}
+
+
+def test_a_lever_that_is_not_in_effect_costs_one_run_and_gives_no_figure():
+    bench = Bench({"a": 2}, tamper=only_with("a", {"not_in_effect": ["A was not set."]}))
+    history, _ = run_campaign(["a"], bench)
+    trial = history.trial_of(history.iterations[0])
+    assert [name for name in bench.made if name.startswith("01")] == ["01-a-1-candidate"]
+    assert history.runs["01-a-1-candidate"].state == "not_applied"
+    assert story.pairs_chart(trial) is None
+    assert story.pair_table(trial)[["Speed", "Note"]].values.tolist() == [[None, "A was not set."]]
+
+
+@pytest.mark.parametrize(("speedup", "warned"), [(1.2, True), (3, False)])
+def test_a_gain_that_prefetched_batches_could_explain_is_flagged(speedup, warned):
+    bench = Bench({"a": speedup}, tamper=only_with("a", {"prefetched_share": 0.3}))
+    history, _ = run_campaign(["a"], bench)
+    assert any("warmup_steps" in caveat for caveat in caveats(history)) == warned
+
+
+@pytest.mark.parametrize(("harm", "least", "most"), [(1, 0.92, 1), (3, 0, 0.04)])
+def test_an_unseeded_loss_neither_costs_a_real_gain_nor_hides_harm(harm, least, most):
+    chance = random.Random(0)
+
+    def unseeded(run):
+        return {"losses": [(1.0, chance.lognormvariate(0, 0.4) * (harm if run.levers else 1))]}
+
+    results = [run_campaign(["a"], Bench({"a": 2}, tamper=unseeded))[1] for _ in range(100)]
+    assert least <= sum(bool(result["accepted"]) for result in results) / 100 <= most
+
+
+@pytest.mark.parametrize(("speedup", "words"), [(0.97, "probably worse"), (0.9, "beyond noise")])
+def test_a_loss_is_beyond_noise_only_on_evidence_as_strong_as_a_gains(speedup, words):
+    factors = itertools.cycle([0.99, 1, 1.01])
+    noisy = only_with("a", lambda run: scaled(run, next(factors)))
+    _, result = run_campaign(["a"], Bench({"a": speedup}, spread=0, tamper=noisy))
+    assert words in result["levers"][0]["reason"]
+
+
+def test_void_pairs_of_a_settled_check_do_not_count_against_the_next():
+    def crashes(run):
+        is_unlucky = run.name.startswith("confirm") and run.name.endswith("-1-control")
+        return (run.levers == ["keep"] or is_unlucky) and {"crash": "It failed."}
+
+    _, result = run_campaign(
+        ["workers", "keep"], Bench({"workers": 1.05, "keep": 2}, tamper=crashes)
+    )
+    assert (result["accepted"], result["state"]) == (["workers", "keep"], "finished")
+
+
+def test_nodes_that_cannot_be_given_back_do_not_end_the_campaign():
+    class Unreachable(Bench):
+        def release(self):
+            raise InputError("sinfo does not answer.")
+
+    _, result = run_campaign(["a"], Unreachable())
+    assert verdicts(result) == {"a": "reject"}
 
 
 def test_loss_is_compared_at_equal_samples_seen():
@@ -323,21 +404,20 @@ def test_a_tracing_diagnostic_is_one_profiled_run_whose_claims_are_used():
 
 @pytest.mark.parametrize(
     ("reply", "chosen"),
-    [('{"lever": "b", "reason": "Why not."}', "b"), ('{"lever": "rm"}', "a"), (400, "a")],
+    [('{"lever": "b", "reason": "Why not."}', "b"), ('{"lever": "rm"}', "a"), (OSError, "a")],
 )
 def test_the_adviser_may_only_choose_among_the_ranked_levers(reply, chosen, monkeypatch):
-    pytest.importorskip("litellm")
-    monkeypatch.setenv("OPENAI_API_KEY", "unused")
-    history = History()
-    with chat_server([reply]) as server:
-        adviser = Adviser("openai/test", server.url)
-        pick = ask_adviser(adviser, rank_levers([lever("a"), lever("b")], history), history)
+    # The adviser's own tests cover the service, whose client takes seconds to import.
+    monkeypatch.setattr(Adviser, "_complete", Mock(side_effect=[reply]))
+    history, adviser = History(), Adviser("openai/test")
+    pick = ask_adviser(adviser, rank_levers([lever("a"), lever("b")], history), history)
     assert (pick.lever.id, bool(adviser.warnings)) == (chosen, chosen == "a")
 
 
 def test_the_iteration_budget_still_confirms():
     _, result = run_campaign(["a", "b"], Bench({"a": 2}), budget=Budget(max_iterations=1))
     assert (result["accepted"], result["untried"]) == (["a"], ["b"])
+    assert "--out" in result["stop_reason"]
 
 
 @pytest.mark.parametrize("hours", [0.02, 0.15, 0.3, 0.5])
@@ -345,7 +425,7 @@ def test_the_node_hour_budget_is_kept_and_leaves_room_to_confirm(hours):
     bench = Bench(dict.fromkeys("abcdefghij", 1.05))
     history, result = run_campaign("abcdefghij", bench, budget=Budget(max_node_hours=hours))
     assert result["node_hours"] <= hours
-    assert "node-hours" in result["stop_reason"]
+    assert "node-hours" in result["stop_reason"] and "--out" in result["stop_reason"]
     assert result["accepted"] == history.best.ids
     assert bool(result["accepted"]) == (hours > 0.02)
 
@@ -422,11 +502,12 @@ def test_the_next_campaign_loads_what_this_one_learned(tmp_path):
 
 
 def test_the_winning_keys_are_whole_and_hold_no_secret():
-    written = Written({"batch": "16"}, {"KEPT": "010"}, ["HF_TOKEN"])
+    written = Written({"batch": "16"}, {"KEPT": "010"}, ["HF_TOKEN"], ["api_key"])
     history, _ = run_campaign(
         [lever("a", settings={"workers": "4"})], Bench({"a": 2}), written=written
     )
     assert winning_yaml(history).splitlines() == [
+        "# Keep your own api_key under settings.",
         "# Keep your own HF_TOKEN under env.",
         "settings:",
         "  batch: '16'",
@@ -444,10 +525,11 @@ class TestCheckpoints:
         (self.work / "outputs" / "campaign").mkdir(parents=True)
         (self.work / "train.py").write_text("")
 
-        def attempt(writes, **setup):
+        def attempt(writes, mishap=None, **setup):
             def write(run):
                 (self.work / writes).parent.mkdir(parents=True, exist_ok=True)
                 (self.work / writes).write_text(run.name)
+                return {"mishap": mishap}
 
             folder = self.work / "outputs" / "campaign"
             bench = Bench(tamper=write, workload_folder=self.work)
@@ -469,6 +551,18 @@ class TestCheckpoints:
         (self.work / "train.py").write_text("mended, but not well")
         assert attempt("last.pt")[0] == 1
         assert attempt("last.pt", allow_changes=True)[1].state == "finished"
+
+    def test_what_the_user_mends_between_starts_is_no_change(self, attempt):
+        assert attempt(".cache/x", mishap="sbatch failed.")[1].state == "failed"
+        (self.work / "train.py").write_text("mended")
+        assert attempt(".cache/x")[1].state == "finished"
+
+    def test_what_a_lost_run_wrote_is_not_forgotten(self, attempt):
+        attempt("last.pt", mishap="A node failed.")
+        assert "last.pt" in attempt(".cache/x")[1].reason
+
+    def test_the_workload_file_may_be_edited_while_the_run_waits(self, attempt):
+        assert attempt("w.yaml", workload=str(self.work / "w.yaml"))[1].state == "finished"
 
     def test_a_link_to_scratch_space_is_followed(self, attempt, tmp_path):
         (tmp_path / "scratch").mkdir()

@@ -48,6 +48,8 @@ def test_values_stay_as_typed(tmp_path):
         ("levers: [{id: a, env: {A B: 1}}]", "cannot name a variable"),
         ("levers: [{id: a, env: {A: 1}, helps: [data_loader]}]", "did you mean 'dataloader'"),
         ("levers: [{id: a, hook: absent.py}]", "does not exist"),
+        ("levers: [{id: a, hook: ~nobody-here/a.py}]", "does not exist"),
+        ('levers: [{id: a, env: {A: "\\0"}}]', "no program can take"),
         ("levers: [{id: a, env: {A: 1}, proof: '('}]", "no regular expression"),
         ("levers: [{id: a, env: {A: 1}, when: {nodes: many}}]", "condition"),
         ("levers: [{id: a, env: {A: 1}}, {id: a, env: {B: 1}}]", "two levers"),
@@ -59,6 +61,15 @@ def test_a_bad_catalog_is_refused_by_name(tmp_path, text, words):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InputError, match=f"c.yaml.*{re.escape(words)}"):
         read_catalog(tmp_path / "c.yaml")
+
+
+def test_a_lever_may_empty_a_setting_or_unset_a_variable(tmp_path):
+    (tmp_path / "c.yaml").write_text("- id: a\n  settings:\n    flag:\n  env:\n    DEBUG:\n")
+    (found,) = read_catalog(tmp_path / "c.yaml")
+    assert (found.settings, found.env) == ({"flag": None}, {"DEBUG": None})
+    assert found.change == "flag: none, no DEBUG"
+    write_catalog(tmp_path / "c.yaml", [found])
+    assert read_catalog(tmp_path / "c.yaml") == [found]
 
 
 def test_a_workload_mixes_catalogs_and_levers_and_the_later_wins(tmp_path):

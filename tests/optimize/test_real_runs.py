@@ -15,6 +15,7 @@ import yaml
 from leverbook import InputError
 from leverbook.jobs import example_workload
 from leverbook.loop import Budget, Rule, open_campaign
+from leverbook.loop.folders import UNREPORTED
 from leverbook.loop.ledger import read_events
 from leverbook.loop.levers import read_catalog
 from support import LEVERBOOK, ROOT, leverbook, read_result
@@ -220,7 +221,11 @@ class TestOpening:
             opened(workload)
         assert opened(workload, out=str(folder), fresh=True).folder == folder
         assert read_events(folder / "earlier" / "1")
-        (folder / "result.json").write_text(json.dumps({"format": 1, "state": "finished"}))
+        result = {"format": 1, "stage": "optimize", "state": "finished"}
+        (folder / "result.json").write_text(json.dumps(result))
+        (folder / UNREPORTED).touch()
+        assert opened(workload).folder == folder
+        (folder / UNREPORTED).unlink()
         assert opened(workload).folder != folder
 
     def test_a_partition_mode_that_does_not_hold_is_refused_at_once(self, opened, tmp_path):

@@ -36,7 +36,7 @@ def command(options: StageOptions, **flags: Any) -> int:
     The same command resumes a campaign that was stopped or killed. Without a WORKLOAD file it runs
     a simulated one.
     """
-    from leverbook.loop.folders import campaign_folder
+    from leverbook.loop.folders import UNREPORTED, campaign_folder
     from leverbook.loop.ledger import lock_campaign
 
     parameters = options.parameters("iter", **flags)
@@ -50,7 +50,10 @@ def command(options: StageOptions, **flags: Any) -> int:
     try:
         while _iterate(options, folder, parameters):
             parameters["fresh"] = False
-        return conclude(folder, [options.execute("story", folder, {})])
+        (folder / UNREPORTED).touch()
+        exit_code = conclude(folder, [options.execute("story", folder, {})])
+        (folder / UNREPORTED).unlink()
+        return exit_code
     except InputError:
         _remove_if_unused(folder)
         raise

@@ -38,15 +38,16 @@ def read_setup(
     workload, site = load_workload(workload_file), load_site(site_file)
     added = read_levers(list(catalogs), Path("--levers").absolute())
     own = workload.levers if workload.levers is not None or added else DEFAULT_CATALOG
-    shown = public_values(workload.env)
+    settings, env = _without_secrets(workload.settings), _without_secrets(workload.env)
     return Setup(
         workload=str(workload.path),
         site=str(site.path) if site.path else None,
         identity=_identity(workload, site),
         written=Written(
-            settings=public_values(workload.settings),
-            env={name: value for name, value in shown.items() if value == workload.env[name]},
-            secret_env=[name for name, value in workload.env.items() if shown.get(name) != value],
+            settings=settings,
+            env=env,
+            secret_env=[name for name in workload.env if name not in env],
+            secret_settings=[name for name in workload.settings if name not in settings],
             hooks=workload.hook,
         ),
         catalog=merge_catalogs(read_levers(own, workload.path), added),
@@ -178,6 +179,11 @@ class JobBench:
         return (ended.stderr.strip().splitlines() or ["it was killed."])[-1].removeprefix(
             "leverbook: "
         )
+
+
+def _without_secrets(values: dict[str, str | None]) -> dict[str, str | None]:
+    shown = public_values(values)
+    return {name: value for name, value in values.items() if shown.get(name) == value}
 
 
 def _identity(workload: Workload, site: Site) -> dict[str, str]:

@@ -14,7 +14,7 @@ from leverbook.loop.history import History, Iteration, Stop
 from leverbook.loop.levers import Configuration, Lever
 from leverbook.loop.measurement import Measurement, Profile
 from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_barred
-from leverbook.loop.runs import Runner
+from leverbook.loop.runs import HOW_TO_EXTEND, Runner
 from leverbook.loop.trial import Outcome, Trial, no_figure
 from leverbook.loop.workspace import Watch
 
@@ -56,9 +56,16 @@ class Campaign:
             runner.halt(Stop("failed", last["reason"]))
             return
         watch = folder and self._watch(folder, name)
-        if not (run := runner.measure(name, Configuration())):
+        run = None
+        try:
+            run = runner.measure(name, Configuration())
+        finally:
+            changes = watch.changes() if watch else []
+            # What the user mends before starting again is no change of the run's.
+            if watch and not (run or changes):
+                watch.forget()
+        if not run:
             return
-        changes = watch.changes() if watch else []
         if reason := _changes_explained(folder, changes) or self._why_unmeasurable(run):
             digest = watch.digest() if watch and changes else None
             runner.record(
@@ -153,7 +160,8 @@ class Campaign:
         self.close()
 
     def _watch(self, folder: Path, name: str) -> Watch:
-        return Watch(folder, self.folder / "runs" / f"{name}.files.json")
+        typed = filter(None, (self.history.setup.workload, self.history.setup.site))
+        return Watch(folder, self.folder / "runs" / f"{name}.files.json", typed)
 
     def _why_unmeasurable(self, run: Measurement) -> str | None:
         metric = self.history.setup.rule.metric
@@ -183,7 +191,7 @@ class Campaign:
         if not ranking:
             reason = "No lever is left to try."
         elif len(history.iterations) >= budget.max_iterations:
-            reason = f"It has used its budget of iterations ({budget.max_iterations})."
+            reason = f"It has used its {budget.max_iterations}-iteration budget. {HOW_TO_EXTEND}"
         elif is_stale and all(found.stake <= history.rule.min_gain for found in ranking):
             reason = (
                 f"It converged: the last {budget.patience} levers gave nothing, and no verified "

@@ -51,6 +51,11 @@ class Decision:
     def ratios(self) -> dict[str, float | None]:
         return {"estimate": self.estimate, "low": self.low, "high": self.high}
 
+    @property
+    def is_slower(self) -> bool:
+        """Whether a loss is as certain as a gain has to be. `high` alone is a laxer bound."""
+        return bool(self.estimate and self.low and self.estimate < math.sqrt(self.low))
+
 
 def decide(
     baseline: Iterable[float],

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 from pathlib import Path
 
 from leverbook.errors import InputError
 from leverbook.files import read_stored
 from leverbook.loop.ledger import LEDGER, LEDGER_LOCK, lock_campaign
 
+# Stands while the command has yet to write the report, so that a kill then is still resumed.
+UNREPORTED = ".unreported"
 # All that a campaign writes. The ledger goes last, so that a kill leaves no runs without one.
 _CONTENTS = (
     *("runs", "job", "profiles", "iterations", "tables", "STOP", "status.log", "foms.csv"),
@@ -19,7 +22,7 @@ _CONTENTS = (
 
 def find_campaign(workload: str, site: str | None) -> Path:
     """Return the folder of the latest campaign on this workload and site. It may not exist."""
-    paths = [str(Path(path).expanduser().resolve()) for path in (workload, site) if path]
+    paths = [str(_real(path)) for path in (workload, site) if path]
     digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:6]
     file = Path(paths[0])
     prefix = f"optimize-{file.parent.name if file.stem == 'workload' else file.stem}-{digest}-"
@@ -39,16 +42,21 @@ def campaign_folder(workload: str | None, site: str | None, out: str | None, fre
             folder = folder.with_name(f"{prefix}-{int(number) + 1}")
         return stage_folder("optimize", folder)
     folder = stage_folder("optimize", out)
-    if workload and folder.resolve() == Path(workload).expanduser().resolve().parent:
+    if workload and folder.resolve() == _real(workload).parent:
         raise InputError(f"{out}: is the workload's own folder; choose another --out.")
     if fresh and (folder / LEDGER).exists():
         _set_aside(folder)
     return folder
 
 
+def _real(path: str) -> Path:
+    return Path(os.path.expanduser(path)).resolve()
+
+
 def _is_finished(folder: Path) -> bool:
     result = folder / "result.json"
-    return result.exists() and read_stored(result).get("state") == "finished"
+    is_reported = result.exists() and not (folder / UNREPORTED).exists()
+    return is_reported and read_stored(result).get("state") == "finished"
 
 
 def _set_aside(folder: Path) -> None:

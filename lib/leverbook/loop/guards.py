@@ -13,6 +13,9 @@ from leverbook.loop.measurement import Measurement, Metric
 
 # Loss is averaged over this last part of what both runs saw, since one batch's loss is noisy.
 _LOSS_WINDOW = 0.25
+# How often one look may blame a lever for the loss's own noise.
+_LOSS_LEVEL = 0.01
+_BLOWN_UP = 10
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,24 @@ class LossCheck:
 
 
 def miscounted(control: Measurement, candidate: Measurement) -> str | None:
-    """Say if the batch changed and the workload's count of samples did not notice."""
-    before, after = control.loader_batch, candidate.loader_batch
-    is_blind = control.samples_formula and control.samples_formula == candidate.samples_formula
-    if is_blind and before and after and before != after:
+    """Say if the workload's count of samples and what its loader gave have parted."""
+    before, after = control.samples_drawn, candidate.samples_drawn
+    was, counted = control.samples_per_step, candidate.samples_per_step
+    if not (before and after and was and counted and control.samples_formula):
+        return None
+    if control.samples_formula == candidate.samples_formula:
+        # More batches of the same size may only be a script that fetches ahead.
+        if after < before or (after > before and control.loader_batch != candidate.loader_batch):
+            return (
+                f"A step's samples from the loader went from {before:,} to {after:,}, and "
+                "samples_per_step did not follow; write it in terms of the lever's settings, as "
+                'in "{batch} * {accumulate}".'
+            )
+    # A control that counts more than its loader gave is counting something else, such as tokens.
+    elif was <= before and counted > (was if after == before else after):
         return (
-            f"The loader's batch went from {before} to {after}, and samples_per_step did not "
-            'follow; write it in terms of the lever\'s settings, as in "{batch}".'
+            f"samples_per_step went to {counted:,.0f}, and the loader gave {after:,} for a step; "
+            "check that the script uses the lever's settings."
         )
     return None
 
@@ -64,6 +78,16 @@ def less_work(control: Measurement, candidate: Measurement, metric: Metric) -> s
     return None
 
 
+def lost_its_loss(control: Measurement, candidate: Measurement) -> str | None:
+    """Say if the candidate alone shows no loss: it may have stopped training."""
+    if control.losses and not candidate.losses:
+        return (
+            "It showed no loss, where the run beside it did, so it may not have trained. If it "
+            "prints its loss, give the workload a log_pattern that reads it."
+        )
+    return None
+
+
 def has_diverged(control: Measurement, candidate: Measurement) -> bool:
     """Tell whether the candidate alone ended with a loss that is not finite."""
     ends = [run.losses[-1][1] for run in (control, candidate) if run.losses]
@@ -71,7 +95,10 @@ def has_diverged(control: Measurement, candidate: Measurement) -> bool:
 
 
 def check_loss(pairs: Sequence[tuple[Measurement, Measurement]], tolerance: float) -> LossCheck:
-    """Compare the losses of (control, candidate) pairs at equal samples seen."""
+    """Compare the losses of (control, candidate) pairs at equal samples seen.
+
+    "unclear" calls for more pairs. The test is strict enough to be repeated after each.
+    """
     compared = [found for pair in pairs if (found := _losses_at_equal_samples(*pair))]
     if not compared:
         return LossCheck()
@@ -84,8 +111,9 @@ def check_loss(pairs: Sequence[tuple[Measurement, Measurement]], tolerance: floa
         return LossCheck("held", excess)
     # Unseeded runs differ in loss by themselves, which is no fault of the lever.
     beyond_noise = count > 2 and (
-        (excesses > tolerance).all()
-        or excess > stdtrit(count - 1, 0.95) * excesses.std(ddof=1) / np.sqrt(count)
+        excess > stdtrit(count - 1, 1 - _LOSS_LEVEL) * excesses.std(ddof=1) / np.sqrt(count)
+        # Losses that blow up are too far apart for a t-test, but all on one side.
+        or ((excesses > tolerance).all() and (0.5**count < _LOSS_LEVEL or excess > _BLOWN_UP))
     )
     return LossCheck("worse" if beyond_noise else "unclear", excess)
 

@@ -14,7 +14,7 @@ from leverbook.errors import InputError
 from leverbook.loop.decision import Decision
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import Measurement, Profile
+from leverbook.loop.measurement import NOT_RUN, Measurement, Profile
 from leverbook.loop.stack import Stack
 from leverbook.loop.trial import Outcome, Pair, Rule, Trial, Void
 
@@ -41,6 +41,7 @@ class Written:
     settings: dict[str, str | None] = field(default_factory=dict)
     env: dict[str, str | None] = field(default_factory=dict)
     secret_env: list[str] = field(default_factory=list)
+    secret_settings: list[str] = field(default_factory=list)
     hooks: list[str] = field(default_factory=list)
 
 
@@ -159,7 +160,7 @@ class History:
                 pick = convert(event["pick"], Pick)
                 self.iterations.append(Iteration(len(self.iterations) + 1, pick, self.best))
             case "pair":
-                runs = self.runs[event["control"]], self.runs[event["candidate"]]
+                runs = self.runs.get(event["control"], NOT_RUN), self.runs[event["candidate"]]
                 self.pairs[event["trial"]].append(Pair(*runs, convert(event["void"], Void | None)))
             case "verdict":
                 self.iterations[-1].outcome = convert(event["outcome"], Outcome)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,8 +50,8 @@ class Lever:
 
     id: str
     about: str = ""
-    settings: dict[str, str] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str | None] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)
     hook: str | None = None
     proof: str | None = None
     helps: list[str] = field(default_factory=list)
@@ -78,8 +79,8 @@ class Lever:
     @property
     def change(self) -> str:
         """The change in one line."""
-        values = [f"{name}: {value}" for name, value in self.settings.items()]
-        values += [f"{name}={value}" for name, value in self.env.items()]
+        values = [f"{name}: {value or 'none'}" for name, value in self.settings.items()]
+        values += [f"{name}={text}" if text else f"no {name}" for name, text in self.env.items()]
         return ", ".join(values + ([f"hook {Path(self.hook).name}"] if self.hook else []))
 
     def with_finding(self, finding: Finding) -> Lever:
@@ -116,11 +117,11 @@ class Configuration:
         return [lever.id for lever in self.in_force]
 
     @property
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> dict[str, str | None]:
         return {name: value for lever in self.levers for name, value in lever.settings.items()}
 
     @property
-    def env(self) -> dict[str, str]:
+    def env(self) -> dict[str, str | None]:
         return {name: value for lever in self.levers for name, value in lever.env.items()}
 
     @property
@@ -175,7 +176,7 @@ def merge_catalogs(*catalogs: Iterable[Lever]) -> list[Lever]:
 def find_catalog(name: str, folder: Path) -> Path:
     """Return the file `name` in `folder`, or else the shipped catalog of that name."""
     ours = {path.stem: path for path in shipped("parameters", "levers").glob("*.yaml")}
-    path = folder / Path(name).expanduser()
+    path = folder / expanduser(name)
     if path.is_file():
         return path
     if name in ours:
@@ -203,7 +204,7 @@ def _without_blanks(record: dict[str, Any]) -> dict[str, Any]:
 def _lever(entry: Any, file: Path, index: int) -> Lever:
     lever = convert(entry, Lever, str(file), f"levers[{index}]")
     if lever.hook:
-        lever = replace(lever, hook=str((file.parent / Path(lever.hook).expanduser()).resolve()))
+        lever = replace(lever, hook=str((file.parent / expanduser(lever.hook)).resolve()))
     if problem := _problem(lever):
         raise InputError(f"{file}: the lever '{lever.id}' {problem}")
     return lever
@@ -220,6 +221,8 @@ def _problem(lever: Lever) -> str | None:
     for name in lever.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             return f"sets '{name}', which cannot name a variable; use letters, digits and '_'."
+    if any("\0" in (text or "") for text in (*lever.settings.values(), *lever.env.values())):
+        return "holds a character that no program can take; remove it."
     if lever.hook and not Path(lever.hook).is_file():
         return f"has the hook {lever.hook}, which does not exist; give its path from this file."
     if lever.predicted_speedup is not None and lever.predicted_speedup <= 0:

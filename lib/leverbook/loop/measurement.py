@@ -38,9 +38,13 @@ class Measurement:
     unknown: dict[str, str] = field(default_factory=dict)
     steps: int | None = None
     samples_per_step: float | None = None
-    # The workload's `samples_per_step` with its settings filled in, and the batch that was seen.
+    # The workload's `samples_per_step` with its settings filled in.
     samples_formula: str | None = None
+    # What the loader was seen to give: its batch, and all ranks' samples for the first step.
     loader_batch: int | None = None
+    samples_drawn: int | None = None
+    # The share of the timed steps that batches fetched during the warm-up could have fed.
+    prefetched_share: float = 0.0
     # Whether it was ended after a set number of steps, and not by its own script.
     cut_short: bool = False
     # Samples seen (steps, without a sample count), and the loss there; None if not finite.
@@ -52,12 +56,22 @@ class Measurement:
     was_refused: bool = False
     not_in_effect: list[str] = field(default_factory=list)
 
+    @property
+    def state(self) -> str:
+        if self.mishap or self.crash:
+            return "lost" if self.mishap else "crashed"
+        return "not_applied" if self.not_in_effect else "profiled" if self.profiled else "timed"
+
     def speed(self, metric: Metric) -> float | None:
         """Return the metric so that higher is better, or None if the run gave none."""
         value = self.foms.get(metric)
         if not value or self.crash or self.mishap:
             return None
         return value if metric == "samples_per_s" else 1 / value
+
+
+# The other half of a pair that ended with its first run.
+NOT_RUN = Measurement("", [])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from leverbook.hardware.nodes import read_platform
 from leverbook.hardware.peaks import identify_gpu
 from leverbook.jobs import Run
 from leverbook.loop.levers import Configuration
+from leverbook.loop.loader import batch_fill, prefetched_share, samples_drawn
 from leverbook.loop.measurement import FOM_LABELS, Measurement
 from leverbook.loop.stack import Stack
 from leverbook.telemetry import run_foms
@@ -29,18 +30,28 @@ def read_measurement(run: Run, blank: Measurement, configuration: Configuration)
             return replace(measurement, not_in_effect=[failure.message])
         return replace(measurement, mishap=failure.message, was_refused=failure.blame == "refused")
     foms = run_foms(run) | run.foms
+    if (fill := batch_fill(run)) < 1:
+        rate, energy = foms["samples_per_s"], foms["energy_per_sample_j"]
+        foms["samples_per_s"] = rate and rate * fill
+        foms["energy_per_sample_j"] = energy and energy / fill
     reasons = dict.fromkeys(FOM_LABELS, "no GPU telemetry gave it") | run.unknown
     # Where the workload does not count its samples, the loader shows whether a step shrank.
-    loader_batch = run.observed.get("loader_batch_size")
-    samples_per_step = run.samples_per_step or (loader_batch and loader_batch * run.world_size)
+    drawn = samples_drawn(run)
+    samples_per_step = run.samples_per_step or drawn
     return replace(
         measurement,
         stack=_stack(run),
         foms={name: foms.get(name) for name in FOM_LABELS},
-        unknown={name: f"Unknown: {why}." for name, why in reasons.items() if foms[name] is None},
+        unknown={
+            name: f"Unknown: {why.replace('`', '')}."
+            for name, why in reasons.items()
+            if foms[name] is None
+        },
         steps=run.steps_done or None,
         samples_per_step=samples_per_step,
-        loader_batch=loader_batch,
+        loader_batch=run.observed.get("loader_batch_size"),
+        samples_drawn=drawn,
+        prefetched_share=prefetched_share(run),
         cut_short=run.was_stopped,
         losses=_loss_curve(run, samples_per_step or 1),
         not_in_effect=_not_in_effect(run, configuration),

@@ -106,6 +106,12 @@ def caveats(history: History) -> list[str]:
         if outcome and outcome.verdict == "accept" and outcome.loss.status != "held":
             found.append(str(outcome.loss))
     found += [
+        f"The gain of {step.lever.id} may come from batches that the loader fetched before the "
+        "timed steps. Raise warmup_steps to its workers times its prefetch_factor, or raise steps."
+        for step in history.iterations
+        if step.lever in finale.kept.in_force and _may_be_prefetched(step, history)
+    ]
+    found += [
         f"A run of the accepted levers failed in the final checks. {pair.void.reason}"
         for trial in finale.trials
         for pair in trial.pairs
@@ -127,8 +133,9 @@ def winning_yaml(history: History) -> str | None:
         "hook": winner.hooks and (hooks if len(hooks) > 1 else hooks[0]),
     }
     text = yaml.safe_dump({k: v for k, v in keys.items() if v}, sort_keys=False, allow_unicode=True)
-    if winner.env and written.secret_env:
-        text = f"# Keep your own {', '.join(written.secret_env)} under env.\n{text}"
+    for key, secrets in (("env", written.secret_env), ("settings", written.secret_settings)):
+        if keys[key] and secrets:
+            text = f"# Keep your own {', '.join(secrets)} under {key}.\n{text}"
     return text
 
 
@@ -138,9 +145,8 @@ def write_foms(folder: Path, history: History) -> None:
     table = csv.writer(text)
     table.writerow(["run", "levers", "state", "job_id", "hosts", "node_hours", *FOM_LABELS])
     for run in history.runs.values():
-        state = "crashed" if run.crash else "profiled" if run.profiled else "timed"
         table.writerow(
-            [run.name, " ".join(run.levers), "lost" if run.mishap else state, run.job_id]
+            [run.name, " ".join(run.levers), run.state, run.job_id]
             + [" ".join(run.hosts), run.node_hours]
             + [run.foms.get(name) for name in FOM_LABELS]
         )
@@ -155,6 +161,12 @@ def write_lessons(folder: Path, history: History) -> None:
     if history.bad_nodes:
         lines = (f"# {' '.join(why.split())}\n{host}\n" for host, why in history.bad_nodes.items())
         write_text(folder / "exclude.txt", "".join(lines))
+
+
+def _may_be_prefetched(step: Iteration, history: History) -> bool:
+    pair, low = history.trial_of(step).counted[-1], step.decision and step.decision.low
+    before, after = pair.control.prefetched_share, pair.candidate.prefetched_share
+    return after > before and (low or 1) * (1 - after) <= 1 - before
 
 
 def _lever_fields(step: Iteration, finale: Finale) -> dict[str, Any]:
@@ -186,6 +198,6 @@ def _learned(step: Iteration, finale: Finale, history: History) -> Lever:
     is_harmless = decision and (decision.high or 0) >= 1 and step.outcome.loss.status != "worse"
     if status == "regressed" and is_harmless:
         status = "no_gain"
-    base = f" On top of {', '.join(step.control.ids)}." if step.control.levers else ""
-    evidence = stands.reason + base
+    base = f"Tried on top of {', '.join(step.control.ids)}. " if step.control.levers else ""
+    evidence = base + stands.reason
     return step.lever.with_finding(Finding(status, evidence, history.stack.as_conditions()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -11,10 +12,12 @@ from leverbook.errors import InputError
 from leverbook.loop.history import History, Stop
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration
-from leverbook.loop.measurement import FOM_LABELS, Bench, Measurement
-from leverbook.loop.trial import MAX_VOID_PAIRS, Trial, Void, format_ratio, no_figure
+from leverbook.loop.measurement import FOM_LABELS, NOT_RUN, Bench, Measurement
+from leverbook.loop.trial import MAX_VOID_PAIRS, Pair, Trial, Void, format_ratio, no_figure
 
 MAX_MISHAPS = 3
+# Without --out, a finished campaign is followed by a new one.
+HOW_TO_EXTEND = "To extend it, raise the budget and name its folder with --out."
 
 
 class Book(Protocol):
@@ -62,7 +65,9 @@ class Runner:
         """Give back the nodes that this process used. A killed one's job is left to be found."""
         if self._holds_nodes:
             self._holds_nodes = False
-            self.bench.release()
+            # A scheduler that cannot be reached has already failed a run, and said why.
+            with suppress(InputError):
+                self.bench.release()
 
     def may_start(self, runs: int) -> bool:
         """Tell whether the user and the budget allow this many more runs; halt if not."""
@@ -73,8 +78,8 @@ class Runner:
             self.halt(Stop("paused", "A STOP file paused it; remove the file to go on."))
         elif limit and (needed := history.node_hours + runs * history.hours_a_run) > limit:
             reason = (
-                f"It has used {history.node_hours:.3g} of its {limit:g} node-hours; "
-                f"to go on and still confirm a gain, raise that to {needed * 1.1:.2g} or more."
+                f"It has used {history.node_hours:.3g} of its {limit:g} node-hours, and needs "
+                f"{needed * 1.1:.2g} or more to go on and still confirm a gain. {HOW_TO_EXTEND}"
             )
             self.halt(Stop("finished", reason))
         return not self.is_halted
@@ -110,29 +115,40 @@ class Runner:
             if run is None:
                 return False
             runs[side] = run
-        void = self._void(trial, **runs)
-        before, after = (runs[side].speed(trial.rule.metric) for side in ("control", "candidate"))
-        result = format_ratio(after / before) if before and after else "no figure"
+            if side == "candidate" and run.not_in_effect:
+                # No run beside it could make that a measurement.
+                break
+        control, candidate = runs.get("control", NOT_RUN), runs["candidate"]
+        pair = Pair(control, candidate, self._void(trial, control, candidate))
+        gain = pair.gain(trial.rule.metric)
+        result = f"void. {pair.void.reason}" if pair.void else gain and format_ratio(gain)
         self.record(
             "pair",
-            f"{trial.name}, pair {len(trial.pairs) + 1}: "
-            + (f"void. {void.reason}" if void else result),
+            f"{trial.name}, pair {len(trial.pairs) + 1}: {result or 'no figure'}",
             trial=trial.name,
-            void=void,
-            **{side: run.name for side, run in runs.items()},
+            control=control.name,
+            candidate=candidate.name,
+            void=pair.void,
         )
-        self._voids_in_a_row = self._voids_in_a_row + 1 if void and void.cause != "platform" else 0
-        if void and self._voids_in_a_row == MAX_VOID_PAIRS:
-            self.halt(Stop("failed", f"{MAX_VOID_PAIRS} pairs in a row were void. {void.reason}"))
+        self._count_void(trial, pair.void)
         return not self.is_halted
+
+    def _count_void(self, trial: Trial, void: Void | None) -> None:
+        """Halt when pairs keep failing for a reason that gives the trial no verdict."""
+        if not void or void.cause == "platform" or trial.outcome:
+            self._voids_in_a_row = 0
+            return
+        self._voids_in_a_row += 1
+        if self._voids_in_a_row == MAX_VOID_PAIRS:
+            self.halt(Stop("failed", f"{MAX_VOID_PAIRS} pairs in a row were void. {void.reason}"))
 
     def _void(self, trial: Trial, control: Measurement, candidate: Measurement) -> Void | None:
         metric = trial.rule.metric
+        if candidate.not_in_effect:
+            return None
         if not control.speed(metric) or (control.not_in_effect and not trial.leaves_out):
             cause = control.crash or " ".join(control.not_in_effect) or no_figure(control, metric)
             return Void("control", f"The run without the lever failed. {cause}")
-        if candidate.not_in_effect:
-            return None
         if sorted(control.hosts) != sorted(candidate.hosts):
             return Void("nodes", "The two runs were on different nodes.")
         if candidate.crash:
@@ -149,6 +165,7 @@ class Runner:
                 self.record("bad_node", f"{host} is excluded: {reason}", host=host, reason=reason)
         known = next((name for name in FOM_LABELS if run.foms.get(name)), None)
         figure = f"{run.foms[known]:,.5g} {FOM_LABELS[known]}" if known else "no figure"
-        self.record("run", f"{run.name}: {run.crash or run.mishap or figure}", run=run)
+        problem = run.crash or run.mishap or next(iter(run.not_in_effect), None)
+        self.record("run", f"{run.name}: {problem or figure}", run=run)
         if run.was_refused:
             raise InputError(run.mishap)

@@ -7,7 +7,14 @@ from typing import Literal
 
 from leverbook.errors import InputError
 from leverbook.loop.decision import MAX_PAIRS, MIN_GAIN, Decision, check_rule, confirm, decide
-from leverbook.loop.guards import LossCheck, check_loss, has_diverged, less_work, miscounted
+from leverbook.loop.guards import (
+    LossCheck,
+    check_loss,
+    has_diverged,
+    less_work,
+    lost_its_loss,
+    miscounted,
+)
 from leverbook.loop.levers import Configuration
 from leverbook.loop.measurement import FOM_LABELS, Measurement, Metric
 from leverbook.schema import convert
@@ -46,6 +53,11 @@ class Pair:
     candidate: Measurement
     void: Void | None = None
 
+    def gain(self, metric: Metric) -> float | None:
+        """Return the candidate's speed over the control's, if both runs are measurements."""
+        before, after = self.control.speed(metric), self.candidate.speed(metric)
+        return after / before if before and after and not self.candidate.not_in_effect else None
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -80,16 +92,14 @@ class Trial:
         return [pair for pair in self.pairs if not pair.void]
 
     @property
-    def speeds(self) -> list[tuple[float, float]]:
-        """The control's and the candidate's speed in each pair that counts and has both."""
-        metric = self.rule.metric
-        found = [(p.control.speed(metric), p.candidate.speed(metric)) for p in self.counted]
-        return [(before, after) for before, after in found if before and after]
+    def gains(self) -> list[float]:
+        """The candidate's speed over the control's, in each pair that counts and has both."""
+        return [gain for pair in self.counted if (gain := pair.gain(self.rule.metric))]
 
     @property
     def decision(self) -> Decision:
-        speeds = self.speeds
-        before, after = [pair[0] for pair in speeds], [pair[1] for pair in speeds]
+        after = self.gains
+        before = [1.0] * len(after)
         if self.planned_pairs:
             return confirm(before, after, self.planned_pairs, self.rule.max_pairs)
         return decide(before, after, min_gain=self.rule.min_gain, max_pairs=self.rule.max_pairs)
@@ -118,6 +128,9 @@ class Trial:
             return Outcome("diagnostic", self._explain(decision), decision, loss)
         if loss.status == "worse":
             return Outcome("reject", "It harms the loss, whatever its speed.", decision, loss)
+        is_in_doubt = decision.verdict == "accept" and loss.status == "unclear"
+        if is_in_doubt and decision.pairs < self.rule.max_pairs:
+            return None
         return Outcome(decision.verdict, self._explain(decision), decision, loss)
 
     def _flaw(self, pair: Pair) -> Outcome | None:
@@ -132,6 +145,8 @@ class Trial:
             return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
         if not run.speed(metric):
             return Outcome("not_applied", no_figure(run, metric))
+        if doubt := lost_its_loss(pair.control, run):
+            return Outcome("not_applied", doubt)
         return None
 
     def _explain(self, decision: Decision) -> str:
@@ -140,7 +155,9 @@ class Trial:
         if decision.verdict == "accept":
             return f"{measured}: a gain beyond noise."
         if decision.high < 1:
-            return f"{measured}: worse beyond noise."
+            return (
+                f"{measured}: {'worse beyond noise' if decision.is_slower else 'probably worse'}."
+            )
         if decision.verdict == "reject":
             return f"{measured}: a gain of {self.rule.min_gain * 100:g}% is ruled out."
         visible = format_ratio(max(decision.detectable, 1 + self.rule.min_gain))

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import translate
 from pathlib import Path
@@ -34,10 +35,14 @@ Files = dict[str, list[int]]
 
 
 class Watch:
-    """A folder's state before a run, kept in `record` so that it outlives a kill."""
+    """A folder's state before a run, kept in `record` so that it outlives a kill.
 
-    def __init__(self, folder: Path, record: Path) -> None:
-        self._folder = folder.resolve()
+    `typed` are files that only people change, perhaps while the run waits in a queue.
+    """
+
+    def __init__(self, folder: Path, record: Path, typed: Iterable[str] = ()) -> None:
+        self._folder, self._record = folder.resolve(), record
+        self._typed = {Path(path).resolve() for path in typed}
         if not record.exists():
             logs = _files_being_written()
             write_json(record, {"format": 1, "logs": sorted(logs), "files": self._list(logs)})
@@ -49,7 +54,12 @@ class Watch:
         """Return the files made, changed or removed since."""
         before, now = self._before, self._list(self._logs)
         changed = [name for name in before.keys() | now.keys() if before.get(name) != now.get(name)]
-        return sorted(name for name in changed if str(self._folder / name) not in self._logs)
+        excused = self._typed | set(map(Path, self._logs))
+        return sorted(name for name in changed if (self._folder / name).resolve() not in excused)
+
+    def forget(self) -> None:
+        """Have the next watch start from the folder as it is then."""
+        self._record.unlink(missing_ok=True)
 
     def digest(self) -> str:
         """Return a text that changes whenever the folder does."""

@@ -82,7 +82,7 @@ def pairs_chart(trial: Trial, names: tuple[str, str] = ("without", "with")) -> A
         {"pair": number, "side": side, "value": run.foms[metric], "run": run.name}
         for number, pair in enumerate(trial.pairs, 1)
         for side, run in zip(names, (pair.control, pair.candidate), strict=True)
-        if not pair.void and pair.candidate.speed(metric)
+        if not pair.void and pair.gain(metric)
     )
     if table.empty:
         return None

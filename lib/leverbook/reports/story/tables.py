@@ -42,9 +42,9 @@ def pair_table(trial: Trial) -> pd.DataFrame:
                 "Pair": number,
                 "Without": before and pair.control.foms[metric],
                 "With": after and pair.candidate.foms[metric],
-                "Gain": format_ratio(after / before) if before and after else None,
+                "Speed": (gain := pair.gain(metric)) and format_ratio(gain),
                 "Nodes": ", ".join(dict.fromkeys(pair.control.hosts + pair.candidate.hosts)),
-                "Note": note or pair.candidate.crash or "",
+                "Note": note or pair.candidate.crash or " ".join(pair.candidate.not_in_effect),
             }
         )
     return pd.DataFrame(rows)
@@ -96,7 +96,7 @@ def check_table(finale: Finale) -> pd.DataFrame:
 def fom_table(history: History, trial: Trial | None) -> pd.DataFrame:
     """Return every figure of merit on both sides of a trial; without one, for the original."""
     if trial:
-        pairs = [pair for pair in trial.counted if pair.candidate.speed(trial.rule.metric)]
+        pairs = [pair for pair in trial.counted if pair.gain(trial.rule.metric)]
         sides = [[pair.control for pair in pairs], [pair.candidate for pair in pairs]]
         profiles = [history.profile_of(trial.control), history.profile_of(trial.candidate)]
     else:
