@@ -70,7 +70,7 @@ def load_anchors(paths: Iterable[str], job: Job) -> tuple[pd.DataFrame | None, l
         else:
             given = _table(path, job)
         table = read_measurements(given, name, job.cluster).assign(source=given.source.to_numpy())
-        for problem, rows in table[table.problem != ""].groupby("problem"):
+        for problem, rows in table[table.problem != ""].groupby("problem", sort=False):
             if (table.problem != "").all():
                 raise InputError(f"{_named(rows)}: {problem}; correct it.")
             warnings.append(f"Left out of the anchors: {_named(rows)}: {problem}.")

@@ -111,7 +111,9 @@ def read_shape(config: dict[str, Any], source: str, warnings: list[str]) -> Shap
         sliding = kinds.count("sliding_attention") if kinds else size["layers"] - spared
         size |= {"window": window, "windowed_layers": sliding}
     activation = get(str, "hidden_act", "hidden_activation", "activation_function", default="")
-    is_gated = activation in ("silu", "swish", "swiglu") or bool(_GATED_FAMILIES.fullmatch(family))
+    is_gated = re.search("silu|swish|glu", activation, re.IGNORECASE) is not None or bool(
+        _GATED_FAMILIES.fullmatch(family)
+    )
     is_gated |= not activation and "intermediate_size" in config
     tied = get(bool, "tie_word_embeddings", default=bool(_TIED_FAMILIES.fullmatch(family)))
     return Shape(**size, mlp="gated" if is_gated else "plain", tied=tied).completed(source)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from leverbook.errors import InputError
 from leverbook.planning.layouts import V_SCHEDULES, Layout
@@ -88,6 +88,11 @@ def printed_values(lines: Iterable[str]) -> dict[str, Any]:
 
 
 def read_shape(given: Arguments, warnings: list[str]) -> Shape:
+    if given.get("is_hybrid_model", bool) or given.get("hybrid_override_pattern", str):
+        raise InputError(
+            f"{given.source}: is a hybrid model, and plan needs a plain decoder-only transformer; "
+            "to plan a likeness, copy a shape from parameters/models/."
+        )
     layers, hidden = given.require("num_layers"), given.require("hidden_size")
     is_gated = given.get("swiglu", bool, False) or given.get("quick_geglu", bool, False)
     is_grouped = given.get("group_query_attention", bool, True)
@@ -192,8 +197,11 @@ def _expert_shards(given: Arguments, tp: int, ep: int) -> int:
 
 
 def _recompute(given: Arguments) -> str:
-    granularity = given.get("recompute_granularity", str, "none")
-    if granularity == "full" and given.get("recompute_method", str) == "block":
+    granularity = given.get("recompute_granularity", Literal["full", "selective"], "none")
+    if (
+        granularity == "full"
+        and given.get("recompute_method", Literal["uniform", "block"]) == "block"
+    ):
         layers = given.get("recompute_num_layers", int, 0)
         return f"full:{layers}" if layers else "none"
     if granularity == "selective" and "layernorm" in str(given.get("recompute_modules", Any)):
