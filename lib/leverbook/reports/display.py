@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from html import escape
@@ -19,6 +20,8 @@ Tone = Literal["good", "warn", "bad", "neutral"]
 CHART_TYPE = "application/vnd.vegalite.v5+json"
 LONG_TEXT_CHARS = 110
 UNKNOWN = "–"
+# Marks that would turn the rest of a sentence around.
+_DIRECTION_MARKS = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
 def say(*sentences: str) -> None:
@@ -172,6 +175,7 @@ def _folded(html: str, title: str | None) -> str:
 
 
 def _publish(html: str, text: str) -> None:
+    html = _DIRECTION_MARKS.sub("\N{REPLACEMENT CHARACTER}", html)
     # The two classes stop JupyterLab from reading dollar signs as mathematics.
     wrapped = f'<div class="lb tex2jax_ignore mathjax_ignore">{html}</div>'
     _display({"text/html": wrapped, "text/plain": text})
