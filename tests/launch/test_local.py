@@ -276,3 +276,21 @@ def test_setup_starts_at_the_site_file_and_a_sourced_file_is_judged_by_its_end(t
     (tmp_path / "modules.sh").write_text("grep -q rocm /dev/null\nexport LOADED=yes\n")
     (tmp_path / "site.yaml").write_text("scheduler: local\nsetup: source ./modules.sh")
     assert run_script(tmp_path, site=tmp_path / "site.yaml").manifest["environment"]["LOADED"]
+
+
+def test_a_crash_in_native_code_says_where_the_script_was(tmp_path):
+    script = "import os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nos.abort()"
+    failure = run_script(tmp_path, script).failure
+    assert 'train.py", line 3' in failure.message
+    assert failure.excerpt.startswith("Fatal Python error: Aborted")
+
+
+@pytest.mark.parametrize(
+    ("printed", "words"),
+    [
+        ("[rank3]: Traceback (most recent call last):\n[rank3]: KeyError: 1", "Rank 3 raised"),
+        ("no data\nUSDT:2026-01-01 profiler_stop", "last printed: no data"),
+    ],
+)
+def test_the_message_names_the_rank_and_skips_the_profilers_lines(tmp_path, printed, words):
+    assert words in run_script(tmp_path, f"raise SystemExit({printed!r})").failure.message

@@ -55,8 +55,8 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 try:
-    while True:
-        model(torch.ones(2)).square().backward()
+    for batch in torch.utils.data.DataLoader(torch.ones(4000, 2), 4):
+        model(batch).square().mean().backward()
         optimizer.step()
 finally:
     print("cleaned up")
@@ -163,6 +163,7 @@ def test_torchrun_is_stopped_cleanly_with_the_chosen_rank_profiled(tmp_path):
     assert [trace.name for trace in run.traces] == ["rank-1.pt.trace.json"]
     log = run.logs[0].read_text()
     assert (log.count("hook ran"), log.count("cleaned up")) == (2, 2)
+    assert "loader gave 4 samples for a step, and `samples_per_step` says 8" in run.warnings[0]
     assert run.versions["torch"].startswith("2.")
 
 

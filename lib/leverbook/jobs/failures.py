@@ -36,6 +36,11 @@ _TRACEBACK = re.compile(
     r"(?:(?P=prefix)[ \t].*\n)*(?P=prefix)(?P<error>\S.*)",
     re.M,
 )
+_FATAL_SIGNAL = re.compile(
+    r"Fatal Python error: (?s:.*?)^Current thread .*\n +File (?P<where>.*)", re.M
+)
+# What the profiler says as it starts and stops.
+_PROFILER_LINE = re.compile(r"^(USDT|STAGE):.*\n?", re.M)
 _BY_STATE: dict[str, tuple[Blame, str, str]] = {
     "CANCELLED": ("scheduler", "cancelled", "The job was cancelled from outside."),
     "TIMEOUT": ("scheduler", "time_limit", "The job reached its time limit; raise `time`."),
@@ -68,7 +73,7 @@ def tail(path: Path, lines: int | None = None) -> str:
             text = file.read().decode(errors="replace")
     except OSError:
         return ""
-    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", scrub(text))
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", scrub(_PROFILER_LINE.sub("", text)))
     kept = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
     return "\n".join(kept[-lines:] if lines else kept)
 
@@ -176,7 +181,9 @@ def _stalled(run: Run) -> Failure:
 
 
 def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
-    texts = {path.stem.replace("rank-", "Rank "): tail(path) for path in run.logs}
+    # Under torchrun, a node's ranks share a log.
+    who = "Rank {}" if len(run.logs) >= run.world_size else "A rank in rank-{}.log"
+    texts = {who.format(path.stem.removeprefix("rank-")): tail(path) for path in run.logs}
     if not texts:
         message = "The ranks could not be started; check the site's `mpi` and binding."
         return Failure("site", "setup", message, excerpt=launcher_log)
@@ -191,6 +198,8 @@ def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
         own = [found for found in _TRACEBACK.finditer(text) if not _ECHO.search(found["error"])]
         if own:
             error, excerpt = own[-1]["error"][:400], own[-1][0][-6000:]
+            if named := re.match(r"\[rank(\d+)\]", own[-1]["prefix"]):
+                rank = f"Rank {named[1]}"
             if _OUT_OF_MEMORY.search(error):
                 message = f"{rank} ran out of memory; lower the batch size. {error}"
                 return Failure("workload", "out_of_memory", message, excerpt=excerpt)
@@ -202,6 +211,10 @@ def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
         if _OUT_OF_MEMORY.search(end := "\n".join(text.splitlines()[-10:])):
             return Failure("workload", "out_of_memory", f"{rank} ran out of memory.", excerpt=end)
     message, log = _describe_exit(exit_code), run.logs[0]
+    for rank, text in texts.items():
+        if fatal := _FATAL_SIGNAL.search(text):
+            message = f"{message} {rank} was at {fatal['where']}."
+            return Failure("workload", "error", message, excerpt=text[fatal.start() :][:6000])
     for path, (rank, text) in zip(run.logs, texts.items(), strict=True):
         if (last := text.rpartition("\n")[2].strip()) and not _ECHO.search(last):
             message, log = f"{message} {rank} last printed: {last[:300]}", path

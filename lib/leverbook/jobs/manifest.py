@@ -194,6 +194,14 @@ def _shortfalls(run: Run) -> list[str]:
             f"The job had {run.world_size} ranks where the workload says {workload['ranks']}; "
             f"the figures count {run.world_size}."
         )
+    seen = run.observed
+    taken = (seen.get("loader_batch_size") or 0) * seen.get("loader_first_batches", 0)
+    if run.world_size > 1 and workload["samples_per_step"] == taken * run.world_size:
+        warnings.append(
+            f"Each rank's loader gave {taken} samples for a step, and `samples_per_step` says "
+            f"{workload['samples_per_step']}. If that is all the ranks' sum, the throughput is "
+            f"{run.world_size} times too high: give one rank's."
+        )
     if schedule["timed_last"] and run.steps_done < schedule["timed_last"]:
         warnings.append(f"The script ended after {run.steps_done} steps, short of its `steps`.")
     if (profile := schedule["profile"]) and not run.traces:

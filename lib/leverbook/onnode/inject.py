@@ -24,6 +24,9 @@ def install() -> None:
         stacks = os.path.join(folder, "stacks", f"rank-{rank}.txt")
         descriptor = os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+        if not faulthandler.is_enabled():
+            # A crash in native code otherwise leaves no word of where the script was.
+            faulthandler.enable(2)
         hooks_run: list[str] = []
         _after_import("torch", lambda torch: _watch(torch, folder, plan, hooks_run))
     except Exception:

@@ -170,6 +170,7 @@ class Loaders:
 
     def start(self, loader: Any, batches: Any) -> None:
         described = {f"loader_{name}": getattr(loader, key, None) for name, key in _LOADER.items()}
+        described["loader_first_batches"] = 0
         # Weakly, since a loader that is kept keeps its workers.
         self._by_iterator[id(batches)] = weakref.ref(loader), described
         self._training, self._described = self._by_iterator[id(batches)]
@@ -177,6 +178,7 @@ class Loaders:
     def fetch(self, original: Any, batches: Any) -> Any:
         if id(batches) in self._by_iterator:
             self._training, self._described = self._by_iterator[id(batches)]
+            self._described["loader_first_batches"] += 1
         return original(batches)
 
     def is_training(self, loader: Any) -> bool:
