@@ -11,6 +11,7 @@ import pytest
 from leverbook import InputError
 from leverbook.adviser import Adviser
 from leverbook.loop import Budget, Rule, caveats, conclusion, result_fields, winning_yaml
+from leverbook.loop.finale import final_checks
 from leverbook.loop.history import History, Setup, Written
 from leverbook.loop.ledger import Ledger, read_events
 from leverbook.loop.levers import read_catalog
@@ -84,6 +85,14 @@ def test_pairs_alternate_and_are_never_profiled():
         run for pairs in history.pairs.values() for p in pairs for run in (p.control, p.candidate)
     ]
     assert paired and not any(run.profiled for run in paired)
+
+
+def test_a_large_gain_with_a_wide_interval_is_confirmed_in_the_fewest_pairs():
+    factors = itertools.cycle([1, 0.84, 1.23])
+    noisy = only_with("a", lambda run: run.name.startswith("01") and scaled(run, next(factors)))
+    history, result = run_campaign(["a"], Bench({"a": 3.6}, tamper=noisy))
+    assert result["levers"][0]["speedup"]["low"] < 1.4
+    assert final_checks(history).speedup.pairs == 4
 
 
 def test_a_lucky_placebo_is_left_out_at_the_end():

@@ -68,7 +68,8 @@ def final_checks(history: History) -> Finale:
         return Finale(kept, left_out)
     evidence = [step.decision for step in accepted if step.decision and step.lever in kept.levers]
     pairs = pairs_to_confirm(
-        math.prod(decision.low or 1 for decision in evidence),
+        # Estimates that stopped a test run high, and a bound from three pairs runs far too low.
+        math.prod(math.sqrt((found.low or 1) * (found.estimate or 1)) for found in evidence),
         max(decision.spread or 0 for decision in evidence),
         history.rule.max_pairs,
     )

@@ -40,4 +40,4 @@ def prefetched_share(run: Run) -> float:
 
 
 def _batches_a_step(run: Run) -> int:
-    return run.observed.get("loader_batches") or 1
+    return run.observed.get("loader_first_batches") or 1
