@@ -7,7 +7,7 @@ drag the rest. Its curvature gives intervals, which widen where the anchors say 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -83,6 +83,15 @@ class Calibration:
         table = pd.DataFrame(rows, columns=["constant", "default", "fitted"]).assign(spreads=moves)
         return table[table.spreads > 0.1].sort_values("spreads", ascending=False)
 
+    def with_memory_of(self, other: Calibration) -> Calibration:
+        sizes = {name: vars(other.constants)[name] for name in MEMORY_CONSTANTS}
+        return replace(
+            self,
+            constants=replace(self.constants, **sizes),
+            memory_anchors=other.memory_anchors,
+            memory_sd=other.memory_sd,
+        )
+
     def memory_bound(self, estimate_gb: np.ndarray) -> np.ndarray:
         return estimate_gb * np.exp(Z * self.memory_sd) + CONTEXT_GB
 
@@ -119,13 +128,10 @@ def calibrate_on(anchors: pd.DataFrame, gpu: str, framework: str = "") -> Calibr
     )
 
 
-def disagree(anchors: pd.DataFrame, calibration: Calibration) -> bool:
-    """Say whether one set of constants fails to explain the anchors' times, or their memory."""
-    errors = (
-        _joined(_log_ratio(anchors, column))(calibration.constants)
-        for column in ("step_time_s", "peak_mem_gb")
-    )
-    return any(len(e) and np.median(np.abs(e)) > DISAGREEMENT for e in errors)
+def disagree(anchors: pd.DataFrame, calibration: Calibration, figure: str) -> bool:
+    """Say whether one set of constants fails to explain a figure of the anchors."""
+    errors = _joined(_log_ratio(anchors, figure))(calibration.constants)
+    return len(errors) > 0 and bool(np.median(np.abs(errors)) > DISAGREEMENT)
 
 
 def time_misfits(rows: pd.DataFrame) -> list[Misfit]:

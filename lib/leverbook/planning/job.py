@@ -74,7 +74,10 @@ def define_job(
     global_batch = _first(global_batch, model.global_batch, _usual_batch(gpus, node, seq_len))
     _check_size("global_batch", global_batch)
     if gpus > node and gpus % node:
-        raise InputError(f"gpus is {gpus}; above one node it must be a multiple of {node}.")
+        raise InputError(
+            f"gpus is {gpus}; above one node it must be a multiple of {node}, "
+            "or of the gpus_per_node in a --cluster file."
+        )
     precision = (precision or model.precision or "bf16").lower()
     if precision not in ("bf16", "fp8"):
         raise InputError(f"precision is '{precision}'; give bf16 or fp8.")

@@ -56,14 +56,17 @@ def _calibrated(
     Where the anchors disagree, those that use the network as a run does are believed over the rest.
     """
     for (gpu, framework), rows in runs.groupby(["gpu", "framework"]):
-        overall = Calibration() if anchors is None else calibrate_on(anchors, gpu, framework)
-        if anchors is None or not disagree(anchors[anchors.gpu == gpu], overall):
-            yield rows, overall
+        if anchors is None:
+            yield rows, Calibration()
             continue
+        overall, own = calibrate_on(anchors, gpu, framework), anchors[anchors.gpu == gpu]
+        on_time, on_memory = (disagree(own, overall, f) for f in ("step_time_s", "peak_mem_gb"))
         for kind, part in rows.groupby(_kind(rows)):
-            alike = anchors[_kind(anchors) == kind]
-            is_apart = (alike.gpu == gpu).sum() >= FEWEST_OF_A_KIND and len(alike) < len(anchors)
-            yield part, calibrate_on(alike, gpu, framework) if is_apart else overall
+            apart = overall
+            if (on_time or on_memory) and FEWEST_OF_A_KIND <= (_kind(own) == kind).sum() < len(own):
+                apart = calibrate_on(anchors[_kind(anchors) == kind], gpu, framework)
+            time, memory = (apart if differ else overall for differ in (on_time, on_memory))
+            yield part, time.with_memory_of(memory)
 
 
 def _kind(rows: pd.DataFrame) -> pd.Series:
