@@ -101,7 +101,7 @@ class JobBench:
         held_s = (
             run.ended - (self._charged_until or run.started) if run.started and run.ended else 0
         )
-        measurement = read_measurement(run, blank, configuration)
+        measurement = read_measurement(run, blank, configuration, self._history.first_run)
         self._charged_until = None if measurement.mishap else run.ended
         if run.failure and run.failure.cause == "rejected":
             # Perhaps for a limit on time that the partition does not show.

@@ -43,6 +43,7 @@ class Measurement:
     # What the loader was seen to give: its batch, and all ranks' samples for the first step.
     loader_batch: int | None = None
     samples_drawn: int | None = None
+    epoch_samples: float | None = None
     # The share of the timed steps that batches fetched during the warm-up could have fed.
     prefetched_share: float = 0.0
     # Whether it was ended after a set number of steps, and not by its own script.

@@ -12,7 +12,7 @@ from leverbook.hardware.nodes import read_platform
 from leverbook.hardware.peaks import identify_gpu
 from leverbook.jobs import Run
 from leverbook.loop.levers import Configuration
-from leverbook.loop.loader import batch_fill, prefetched_share, samples_drawn
+from leverbook.loop.loader import batch_fill, epoch_samples, prefetched_share, samples_drawn
 from leverbook.loop.measurement import FOM_LABELS, Measurement
 from leverbook.loop.stack import Stack
 from leverbook.telemetry import run_foms
@@ -20,8 +20,10 @@ from leverbook.telemetry import run_foms
 MAX_LOSS_POINTS = 200
 
 
-def read_measurement(run: Run, blank: Measurement, configuration: Configuration) -> Measurement:
-    """Fill `blank` in from a run of `configuration` that has ended."""
+def read_measurement(
+    run: Run, blank: Measurement, configuration: Configuration, first: Measurement | None
+) -> Measurement:
+    """Fill `blank` in from a run of `configuration` that has ended. `first` is the campaign's."""
     measurement = replace(blank, hosts=run.nodes, job_id=run.job_id)
     if failure := run.failure:
         if failure.blame == "workload":
@@ -30,7 +32,7 @@ def read_measurement(run: Run, blank: Measurement, configuration: Configuration)
             return replace(measurement, not_in_effect=[failure.message])
         return replace(measurement, mishap=failure.message, was_refused=failure.blame == "refused")
     foms = run_foms(run) | run.foms
-    if (fill := batch_fill(run)) < 1:
+    if first and (fill := batch_fill(run, first.epoch_samples)) < 1:
         rate, energy = foms["samples_per_s"], foms["energy_per_sample_j"]
         foms["samples_per_s"] = rate and rate * fill
         foms["energy_per_sample_j"] = energy and energy / fill
@@ -51,6 +53,7 @@ def read_measurement(run: Run, blank: Measurement, configuration: Configuration)
         samples_per_step=samples_per_step,
         loader_batch=run.observed.get("loader_batch_size"),
         samples_drawn=drawn,
+        epoch_samples=epoch_samples(run),
         prefetched_share=prefetched_share(run),
         cut_short=run.was_stopped,
         losses=_loss_curve(run, samples_per_step or 1),
