@@ -73,12 +73,13 @@ def main() -> None:
             sorted((costs[name] for costs in rounds), key=lambda cost: cost.cpu_s)[REPEATS // 2]
             for name in commands
         )
-        opening_s, slowest_s = slowest_interaction_s(trace)
-        again = measure(commands["summarize"])
+        again = [measure(commands["summarize"]) for _ in range(2)][1]
         hta = measure([hta_python(), "-c", HTA, trace])
         huge = tiled(folder, 3500)
         huge_summarize = cold(python(SUMMARIZE, huge))
         huge_analyze = cold([*LEVERBOOK, "analyze", huge, "--out", folder / "out"])
+        # Last, because a child's peak memory starts from this process's.
+        opening_s, slowest_s = slowest_interaction_s(trace)
 
     def row(work: str, cost: Cost, against: Cost, target: str) -> list[str]:
         ratio = f"{cost.cpu_s / against.cpu_s:.2f}"

@@ -66,6 +66,8 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         remedy = "indent with spaces" if "'\\t'" in str(error) else "check its indents and quotes"
+        if "\N{NO-BREAK SPACE}" in text or "```" in text:
+            remedy = "remove the no-break spaces or ``` lines that came with pasting it"
         raise InputError(f"{source}, line {line}: not YAML ({error.problem}); {remedy}.") from None
     except yaml.YAMLError:
         raise InputError(f"{source}: holds control characters; save it as plain text.") from None

@@ -54,6 +54,7 @@ def test_values_are_read_as_meant(tmp_path, encoding, line_end):
         ("name: a\nname: b", "line 2: 'name' is given twice"),
         ("name: a\ninner:\n  - rate: nan", r"'inner\[0\].rate' must be a number"),
         ("name: a\nenv:\n\tA: b", "line 3: .*indent with spaces"),
+        ("name: a\ncount:\N{NO-BREAK SPACE}2\nfast: no", "remove the no-break spaces"),
         ("- a", "the file must be a mapping"),
         ("name: a\n---\nname: b", "several YAML documents"),
         ("name: &a [*a]", "refers to itself"),
