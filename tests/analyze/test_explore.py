@@ -138,7 +138,7 @@ def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
         "() => { jupyterapp.commands.execute('docmanager:open', "
         "{path: 'outputs/first/analyze.ipynb'}); }"
     )
-    page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-RenderedVegaCommon5 canvas").nth(
-        1
-    ).wait_for()
+    # JupyterLab hides the cells that are off the screen, but draws their charts.
+    charts = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-RenderedVegaCommon5 canvas")
+    charts.nth(1).wait_for(state="attached")
     assert page.get_by_text("trust the notebook").count() == 0

@@ -33,8 +33,10 @@ def quiet_cluster():
 def cluster(quiet_cluster, monkeypatch):
     monkeypatch.setattr(holding, "LONGEST_POLL_SECONDS", 1.0)
     (quiet_cluster.folder / "calls.log").unlink(missing_ok=True)
-    with quiet_cluster.entered():
-        yield quiet_cluster
+    # Through the tests' own monkeypatch, so that a change of theirs to PATH is undone first.
+    for name, value in quiet_cluster.env.items():
+        monkeypatch.setenv(name, value)
+    yield quiet_cluster
     quiet_cluster.run("scancel", "--partition=batch")
     quiet_cluster.run("scontrol", "update", "nodename=node[01-03]", "state=resume", check=False)
 

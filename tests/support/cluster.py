@@ -79,16 +79,13 @@ def running_cluster(accounting="none"):
         pytest.skip(f"the SLURM test cluster needs {', '.join(missing)}")
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("the SLURM test cluster needs namespaces, which are not allowed here")
-    # On a loaded machine, a start with accounting sometimes hangs before any node is up.
-    for _ in range(2):
-        # Short, because it holds sockets.
-        with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as name:
-            folder = Path(name)
-            try:
-                if not subprocess.run(["bash", SCRIPT, "up", folder, accounting]).returncode:
-                    yield Cluster(folder)
-                    return
+    # Short, because it holds sockets.
+    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as name:
+        folder = Path(name)
+        try:
+            if subprocess.run(["bash", SCRIPT, "up", folder, accounting]).returncode:
                 logs = [f"{p.name}:\n{p.read_text()[-1000:]}" for p in folder.glob("log/*")]
-            finally:
-                subprocess.run(["bash", SCRIPT, "down", folder])
-    pytest.fail("the cluster did not start\n" + "\n".join(logs))
+                pytest.fail("the cluster did not start\n" + "\n".join(logs))
+            yield Cluster(folder)
+        finally:
+            subprocess.run(["bash", SCRIPT, "down", folder])

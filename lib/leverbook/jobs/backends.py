@@ -16,13 +16,12 @@ from typing import Literal, Protocol
 
 import psutil
 
+from leverbook.environment import users_environment
 from leverbook.jobs import slurm
 from leverbook.jobs.site import Site
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus
 
 Kind = Literal["sbatch", "salloc", "local"]
-# What a notebook's kernel sets for itself. MPLBACKEND would break matplotlib in the job.
-_KERNEL_VARIABLES = ("JPY_PARENT_PID", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE", "MPLBACKEND")
 
 
 @dataclass
@@ -72,7 +71,9 @@ class Batch:
     def submit(self, job: Job, flags: Sequence[str]) -> None:
         # The flags are in the script too, but there SBATCH_* variables would beat them.
         log = str(job.folder / "job.log").replace("%", "%%")
-        found = slurm.submit([*flags, f"--output={log}"], job.folder / "batch.sh", _environment())
+        found = slurm.submit(
+            [*flags, f"--output={log}"], job.folder / "batch.sh", users_environment()
+        )
         if found:
             job.job_id, job.cluster, job.is_accepted = found[0], found[1] or job.cluster, True
 
@@ -93,7 +94,7 @@ class Detached:
             process = subprocess.Popen(
                 ["bash", str(job.folder / "batch.sh")],
                 cwd=job.folder,
-                env=_environment(),
+                env=users_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -150,9 +151,3 @@ def own_allocation() -> list[str]:
     """Return the nodes of the job that the user is inside, if there is one."""
     is_inside = os.environ.get("SLURM_JOB_ID")
     return slurm.expand_hosts([os.environ.get("SLURM_JOB_NODELIST", "")]) if is_inside else []
-
-
-def _environment() -> dict[str, str]:
-    in_kernel = "matplotlib_inline" in os.environ.get("MPLBACKEND", "")
-    dropped = _KERNEL_VARIABLES if in_kernel else ()
-    return {name: value for name, value in os.environ.items() if name not in dropped}

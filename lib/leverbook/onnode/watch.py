@@ -16,6 +16,7 @@ _LOADER = {
     "workers": "num_workers",
     "batch_size": "batch_size",
     "pin_memory": "pin_memory",
+    "prefetch_factor": "prefetch_factor",
     "persistent_workers": "persistent_workers",
 }
 
