@@ -39,7 +39,7 @@ def command(folder: Path) -> int:
         raise InputError(
             f"{folder}: cannot be written ({error.strerror}); choose another."
         ) from None
-    click.echo(f"Copied {copied} files into {folder}. `--notebooks {folder}` runs those notebooks.")
+    click.echo(f"Copied {copied} files; `--notebooks {folder}` runs the copied notebooks.")
     for path in kept:
         click.echo(f"Kept your {path}, which differs from this release's.")
     click.echo(f"Drafted {site}; check it before you use it." if is_new else f"Kept your {site}.")
