@@ -1,7 +1,8 @@
 """A stand-in for `omnistat-usermode` 1.14, which needs AMD GPUs and ssh. Its samples are synthetic.
 
 Like the real one it reads the config, starts a job step, exits 0 when a node has no exporter, and
-pushes to the database only when stopped. SILENT_HOST and SILENT_COUNTER deliver nothing.
+pushes to the database only when stopped. SILENT_HOST and SILENT_COUNTER deliver nothing, and
+CLOCK_AHEAD_S shifts the samples.
 """
 
 import argparse
@@ -54,9 +55,11 @@ if collectors.getboolean("enable_rocprofiler", False):
     section = "omnistat.collectors.rocprofiler"
     for names in json.loads(config[f"{section}.{config[section]['profile']}"]["counters"]):
         counters += set(names) - {os.environ.get("SILENT_COUNTER")}
+seconds = time.time() - state["start_s"]
+state["start_s"] += float(os.environ.get("CLOCK_AHEAD_S", 0))
 samples = [
     series
-    for series in SyntheticJob(**state, seconds=time.time() - state["start_s"]).series()
+    for series in SyntheticJob(**state, seconds=seconds).series()
     if series.labels.get("name") in counters
     and series.labels["instance"] != os.environ.get("SILENT_HOST")
 ]

@@ -123,6 +123,12 @@ def test_a_job_killed_before_its_export_is_exported_afterwards(tmp_path):
     assert len(read_telemetry(run.telemetry_folder).table()) == len(on_node)
 
 
+def test_samples_from_a_clock_that_is_ahead_are_exported(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLOCK_AHEAD_S", "600")
+    run = launched(tmp_path, "sleep 0.3", omnistat(tmp_path))
+    assert read_telemetry(run.telemetry_folder).span.start_s > run.ended
+
+
 def test_the_workload_does_not_run_when_omnistat_cannot_start(tmp_path):
     broken = program(tmp_path, "broken", "#!/bin/sh\nexit 4\n")
     run = launched(tmp_path, "touch ran", omnistat(tmp_path, omnistat=broken))

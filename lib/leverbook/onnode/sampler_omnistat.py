@@ -12,14 +12,14 @@ from __future__ import annotations
 import gzip
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO
+from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 CONFIG = "omnistat.config"
@@ -28,6 +28,7 @@ EXPORT = "omnistat.jsonl.gz"
 # Stands in the config for what only the first node can know.
 DATABASE_ADDRESS = {"host": "@DATABASE_HOST@", "port": "@DATABASE_PORT@"}
 START_TIMEOUT_S = 60
+CLOCK_MARGIN_S = 86_400
 _ADDRESS_FILE = "database.address"
 
 
@@ -62,34 +63,18 @@ def stop(folder: Path, omnistat: list[str]) -> None:
     if DATABASE_ADDRESS["port"] in (folder / CONFIG).read_text():
         return  # They were never started.
     _usermode(folder, omnistat, "--stopexporters")
+    port = (folder / _ADDRESS_FILE).read_text().split()[1]
     scratch = folder / f".{EXPORT}"
     try:
-        with _restarted_database(folder) as port:
-            samples = _get(port, "/api/v1/export?match[]=%7B__name__!%3D%22%22%7D")
-            with samples, gzip.open(scratch, "wb", compresslevel=1) as file:
-                shutil.copyfileobj(samples, file)
+        _get(port, "/internal/force_flush").close()
+        # By default an export ends at the server's last whole second, and loses later samples.
+        everything = {"match[]": '{__name__!=""}', "end": int(time.time()) + CLOCK_MARGIN_S}
+        samples = _get(port, f"/api/v1/export?{urlencode(everything)}")
+        with samples, gzip.open(scratch, "wb", compresslevel=1) as file:
+            shutil.copyfileobj(samples, file)
     except OSError as error:
         sys.exit(f"The database could not be exported on the node ({error}).")
     scratch.replace(folder / EXPORT)
-
-
-@contextmanager
-def _restarted_database(folder: Path) -> Iterator[str]:
-    """Yield the port of a fresh server. Even after a forced flush, the old one can hide samples."""
-    _, port, pid = (folder / _ADDRESS_FILE).read_text().split()
-    command = os.fsdecode(Path("/proc", pid, "cmdline").read_bytes()).split("\0")[:-1]
-    if f"-storageDataPath={folder / DATABASE}" not in command:
-        raise ProcessLookupError("its server has ended")
-    os.kill(int(pid), signal.SIGTERM)
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while _is_running(pid) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    with subprocess.Popen(command, env={**os.environ, "GOMAXPROCS": "4"}) as server:
-        try:
-            _publish(folder / _ADDRESS_FILE, f"127.0.0.1 {port} {server.pid}")
-            yield _wait_for_database(folder)[1]
-        finally:
-            server.terminate()
 
 
 def _wait_for_database(folder: Path) -> tuple[str, str]:
