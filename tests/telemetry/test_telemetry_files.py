@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -111,6 +112,9 @@ SAVED = {
     "cut off": (NVIDIA + "2026/03/14 10:00:05.500, 0, 3").encode(),
     "two logs joined": (NVIDIA + NVIDIA).encode(),
     "compressed": gzip.compress(NVIDIA.encode()),
+    "compressed in parts": gzip.compress(NVIDIA[:99].encode())
+    + gzip.compress(NVIDIA[99:].encode()),
+    "compressed and padded": gzip.compress(NVIDIA.rstrip().encode()) + bytes(99),
 }
 
 
@@ -172,7 +176,8 @@ def test_logs_of_several_hosts_are_named_after_their_files(tmp_path):
         (b"timestamp,gpu,socket_power\n" + b"1.78655E+09,0,70\n" * 9, "lost their seconds"),
         (b"timestamp,index,power.draw\n00:01.5,0,70\n00:02.5,0,70\n", "have no date"),
         (BARE.replace(".25", ",25").encode(), "more cells in a row than headings"),
-        (gzip.compress(NVIDIA.encode())[:-20], "cannot be read"),
+        (gzip.compress(NVIDIA.encode(), mtime=0)[:20], "cannot be read"),
+        (gzip.compress(NVIDIA.encode(), mtime=0)[:-8] + bytes(8), "cannot be read"),
         (b"PK\x03\x04", "save it as CSV"),
         (b'{"traceEvents": []}', "not a VictoriaMetrics export"),
         (b'{"metric":{"__name__":"up"},"values":[1],"timestamps":[1]}', "any metric that"),
@@ -195,6 +200,18 @@ def test_an_export_survives_a_cut_line_nulls_and_duplicates(tmp_path):
     telemetry = read_telemetry(path)
     assert measure_energy(telemetry).energy_j == pytest.approx(8 * 600 * 10)
     assert "damaged lines were skipped (1;" in telemetry.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["h100x8-training-nvidia-smi.csv.gz", "omnistat-host.jsonl.gz"])
+@pytest.mark.parametrize("kept", [0.6, 0.9])
+def test_a_cut_off_gzip_file_gives_its_whole_lines(captures, tmp_path, name, kept):
+    packed = (captures / name).read_bytes()
+    (tmp_path / name).write_bytes(packed := packed[: int(kept * len(packed))])
+    lines = zlib.decompressobj(31).decompress(packed).rpartition(b"\n")[0]
+    (tmp_path / "plain").write_bytes(lines + b"\n")
+    telemetry = read_telemetry(tmp_path / name)
+    assert telemetry.table().equals(read_telemetry(tmp_path / "plain").table())
+    assert f"{name}: is cut off" in telemetry.warnings[0]
 
 
 def test_the_text_format_gives_the_same_table_as_json_lines(tmp_path):

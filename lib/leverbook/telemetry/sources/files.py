@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
-from isal import igzip, isal_zlib
+from isal import isal_zlib
 
 from leverbook.errors import InputError
 from leverbook.files import decode_text
@@ -19,6 +19,7 @@ from leverbook.telemetry.sources.exports import EXPOSED_SAMPLE, read_exposition,
 from leverbook.telemetry.sources.names import UNNAMED_HOST
 from leverbook.telemetry.sources.proc import read_proc
 from leverbook.telemetry.sources.sheets import read_sheet
+from leverbook.telemetry.sources.unpacking import unpacked
 
 _DATA_FILE = re.compile(r"[^.].*\.(csv|tsv|jsonl|ndjson|prom)(\.gz)?", re.IGNORECASE)
 _HOST_IN_NAME = re.compile(r"(.+)\.(nvidia|amd)-smi\.csv")
@@ -35,7 +36,7 @@ def _read_file(path: Path, warnings: list[str]) -> list[Series]:
     try:
         with io.BufferedReader(io.FileIO(path), 2**20) as file:
             is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
-            stream = cast(IO[bytes], igzip.open(file)) if is_gzip else file
+            stream = unpacked(file, path, warnings) if is_gzip else file
             series = [s for s in _parse(stream, path, warnings) if len(s.values)]
     except (OSError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         cause = getattr(error, "strerror", None) or error

@@ -1,0 +1,62 @@
+"""Read a gzipped log, also one that a killed job or a full disk cut off."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from isal import isal_zlib
+
+_GZIP_FORMAT = 31
+_STEP_BYTES = 2**16
+
+
+def unpacked(file: IO[bytes], path: Path, warnings: list[str]) -> IO[bytes]:
+    """Return the text as a stream. If it is cut off it ends at a whole line, with a warning."""
+    return io.BufferedReader(_Joined(_whole_lines(file, path, warnings)), 2**20)
+
+
+def _whole_lines(file: IO[bytes], path: Path, warnings: list[str]) -> Iterator[bytes]:
+    held: list[bytes] = []
+    has_lines = False
+    try:
+        for text in _inflate(file):
+            if end := text.rfind(b"\n") + 1:
+                yield b"".join([*held, text[:end]])
+                held, has_lines = [], True
+            held.append(text[end:])
+    except EOFError:
+        if not has_lines:
+            raise
+        warnings.append(f"{path}: is cut off; what came after its last whole line is missing.")
+    else:
+        yield b"".join(held)
+
+
+def _inflate(file: IO[bytes]) -> Iterator[bytes]:
+    # Not igzip.open, which drops the last text that it has when the file ends early.
+    inflater = isal_zlib.decompressobj(_GZIP_FORMAT)
+    while packed := file.read(_STEP_BYTES):
+        while packed := packed.lstrip(b"\0") if inflater.eof else packed:
+            if inflater.eof:
+                inflater = isal_zlib.decompressobj(_GZIP_FORMAT)
+            yield inflater.decompress(packed)
+            packed = inflater.unused_data if inflater.eof else b""
+    if not inflater.eof:
+        raise EOFError("it is cut off")
+
+
+class _Joined(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._unread = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._unread = self._unread or memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
