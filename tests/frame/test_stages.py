@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 
@@ -84,6 +85,16 @@ finally:
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 1
     assert (tmp_path / "out" / "cleaned").exists()
+
+
+def test_sigterm_to_the_kernel_as_well_is_an_interrupt_and_no_fault(tmp_path):
+    cell = "import os, sys, time\nprint(os.getpid(), file=sys.stderr, flush=True)\ntime.sleep(500)"
+    command = [*LEVERBOOK, *edited_notebook(tmp_path, cell)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        os.kill(int(process.stderr.readline()), signal.SIGTERM)
+        process.send_signal(signal.SIGTERM)
+        said = process.stderr.read()
+    assert (process.returncode, said.strip()) == (1, "leverbook: interrupted.")
 
 
 def test_another_stages_folder_is_not_overwritten(tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -92,7 +93,11 @@ def interrupt(node, command, victim, number):
         try:
             wait_until(lambda: len(node.log("starts")) == 3)
             (kernel,) = launcher.children()
-            (kernel if victim == "kernel" else launcher).send_signal(number)
+            victims = {"kernel": [kernel], "launcher": [launcher]}
+            victims["all"] = [launcher, *launcher.children(recursive=True)]
+            for process in victims[victim]:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
             code = launcher.wait(120)
         finally:
             if launcher.poll() is None:
@@ -108,6 +113,7 @@ def interrupt(node, command, victim, number):
     [
         ("launcher", signal.SIGINT, 1),
         ("launcher", signal.SIGTERM, 1),
+        ("all", signal.SIGTERM, 1),
         ("kernel", signal.SIGKILL, 4),
     ],
 )

@@ -41,12 +41,13 @@ def command(options: StageOptions, **flags: Any) -> int:
     earlier = sweep_id_in(folder)
     try:
         return options.run("sweep", parameters)
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt) as error:
         if sweep_id_in(folder) in (None, earlier):
             raise
+        was_interrupted = isinstance(error, KeyboardInterrupt)
     # The notebook died after taking the card. See the card back, then report what it measured.
     try:
-        close_abandoned(folder)
+        close_abandoned(folder, was_interrupted)
         return options.run("sweep", parameters | {"report_only": True})
     except (Exception, KeyboardInterrupt):
         if not (record := Sweep.stored(folder).open_record()):

@@ -76,8 +76,12 @@ class _Kernel:
 
         return Manager
 
+    @property
+    def was_interrupted(self) -> bool:
+        return self._interrupted_at is not None
+
     def before_cell(self, cell: Any, cell_index: int) -> None:
-        if self._interrupted_at is not None and not self._goes_on:
+        if self.was_interrupted and not self._goes_on:
             raise _Stopped
         self._cell = cell
 
@@ -148,6 +152,9 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any]) ->
         except _Stopped:
             raise KeyboardInterrupt from None
         except DeadKernelError:
+            # A scheduler or a shutdown signals every process, and the kernel dies of its own.
+            if kernel.was_interrupted:
+                raise KeyboardInterrupt from None
             raise NotebookFault(f"{source}: its kernel died, perhaps for lack of memory.") from None
         else:
             if any(cell.metadata.papermill.status != "completed" for cell in notebook.cells):

@@ -210,7 +210,7 @@ def sweep_id_in(folder: PathLike) -> str | None:
     return None
 
 
-def close_abandoned(folder: PathLike) -> None:
+def close_abandoned(folder: PathLike, was_interrupted: bool = False) -> None:
     """Wait for the guard of a sweep whose kernel has gone, and do its work if it died too."""
     sweep = Sweep.stored(folder)
     if sweep.state != "running":
@@ -218,3 +218,7 @@ def close_abandoned(folder: PathLike) -> None:
     with custody.locked(sweep.node, custody.RESTORE_PATIENCE_S):
         if (record := sweep.open_record()) and not record.problem:
             custody.put_back(sweep.node, record)
+        if was_interrupted:
+            sweep._end("interrupted")
+            sweep.not_restored = sweep._why_not_restored()
+            sweep.save()
