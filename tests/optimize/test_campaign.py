@@ -18,7 +18,13 @@ from leverbook.loop.levers import read_catalog
 from leverbook.loop.measurement import Claim, Profile
 from leverbook.loop.picker import ask_adviser, rank_levers
 from leverbook.loop.records import write_lessons
-from leverbook.loop.simulation import SAMPLE, SimulatedBench, sample_bench, simulate_campaign
+from leverbook.loop.simulation import (
+    SAMPLE,
+    MemoryLedger,
+    SimulatedBench,
+    sample_bench,
+    simulate_campaign,
+)
 from leverbook.loop.stack import Conditions
 from leverbook.reports import story
 from support.simulated import lever
@@ -324,6 +330,39 @@ def test_when_every_run_fails_no_lever_is_blamed(failure):
     _, result = run_campaign(["a", "b"], Bench(tamper=lambda run: run.name[:2] != "00" and failure))
     assert (result["state"], result["exit_code"]) == ("failed", 1)
     assert verdicts(result) == {"a": "unfinished"}
+
+
+class TestASchedulerThatTakesNoJobs:
+    @pytest.fixture(autouse=True)
+    def clock(self, monkeypatch):
+        self.slept = []
+        monkeypatch.setattr("leverbook.loop.runs.time", Mock(sleep=self.slept.append))
+
+    def bench(self, until_s, spared="00"):
+        def refuse(run):
+            is_closed = not run.name.startswith(spared) and sum(self.slept) < until_s
+            return is_closed and {"mishap": "QOSMaxSubmitJobPerUserLimit", "was_turned_away": True}
+
+        return Bench({"a": 2}, tamper=refuse)
+
+    def test_is_waited_for_at_growing_intervals(self):
+        _, result = run_campaign(["a"], self.bench(until_s=700))
+        assert (result["accepted"], sum(self.slept)) == (["a"], 30 + 120 + 600)
+
+    def test_but_not_for_ever(self):
+        _, result = run_campaign(["a"], self.bench(until_s=math.inf))
+        assert (result["state"], verdicts(result)) == ("failed", {"a": "unfinished"})
+        assert "QOSMaxSubmitJobPerUserLimit" in result["stop_reason"]
+
+    def test_nor_before_any_run_has_worked(self):
+        _, result = run_campaign(["a"], self.bench(until_s=math.inf, spared=()))
+        assert (result["state"], self.slept) == ("failed", [])
+
+    def test_nor_after_a_stop_file(self):
+        ledger = MemoryLedger()
+        ledger.stop_requested = lambda: len(self.slept) >= 5
+        campaign = simulate_campaign(Setup(catalog=[lever("a")]), self.bench(math.inf), ledger)
+        assert (campaign.history.stop.state, sum(self.slept)) == ("paused", 5)
 
 
 def test_a_workload_that_fails_as_written_ends_the_campaign():

@@ -88,7 +88,7 @@ class JobBench:
         try:
             allocation = self._allocated()
         except InputError as error:
-            return replace(blank, mishap=str(error))
+            return replace(blank, mishap=str(error), was_turned_away=True)
         try:
             run = allocation.run(workload, self._runs / name, profile=profile)
         except InputError as error:
@@ -106,6 +106,7 @@ class JobBench:
         if run.failure and run.failure.cause == "rejected":
             # Perhaps for a limit on time that the partition does not show.
             self._asks_for_long = False
+            measurement = replace(measurement, was_turned_away=True)
             self.release()
         return replace(measurement, node_hours=max(held_s, 0) * self._workload.nodes / 3600)
 

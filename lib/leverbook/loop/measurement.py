@@ -55,6 +55,8 @@ class Measurement:
     mishap: str | None = None
     # Whether the mishap is that the machine is not as the workload demands.
     was_refused: bool = False
+    # Whether it is that the scheduler would not take a job, which may pass.
+    was_turned_away: bool = False
     not_in_effect: list[str] = field(default_factory=list)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,8 @@ from leverbook.loop.measurement import FOM_LABELS, NOT_RUN, Bench, Measurement
 from leverbook.loop.trial import MAX_VOID_PAIRS, Pair, Trial, Void, format_ratio, no_figure
 
 MAX_MISHAPS = 3
+# A full queue limit or a restarting controller passes in minutes, and nobody is there to retry.
+SCHEDULER_WAITS_S = (30, 120, 600, 1800)
 # Without --out, a finished campaign is followed by a new one.
 HOW_TO_EXTEND = "To extend it, raise the budget and name its folder with --out."
 
@@ -89,22 +92,34 @@ class Runner:
     ) -> Measurement | None:
         """Return the run of this name, making it if need be, and again after a mishap."""
         mishaps = 0
+        # Until a run has worked, a refusal is more likely a fault in the site file.
+        waits_s = list(SCHEDULER_WAITS_S if self.history.first_run else ())
         for attempt in itertools.count(1):
             label = name if attempt == 1 else f"{name}.{attempt}"
             if label not in self.history.runs:
                 if not self.may_start(1):
                     break
                 bench, self._holds_nodes = self.bench, True
-                self._record_run(bench.run(label, configuration, profile))
-                mishaps += 1
+                self._record_run(run := bench.run(label, configuration, profile))
+                if run.was_turned_away and waits_s:
+                    self._wait(waits_s.pop(0))
+                else:
+                    mishaps += 1
             run = self.history.runs[label]
             # Profiling is a help, not a need: its failure must not end the campaign.
             if not run.mishap or (profile and mishaps == MAX_MISHAPS):
                 return run
             if mishaps == MAX_MISHAPS:
-                reason = f"{mishaps} runs in a row failed, through no lever's fault. {run.mishap}"
+                reason = f"Run after run failed, through no lever's fault. {run.mishap}"
                 self.halt(Stop("failed", reason))
         return None
+
+    def _wait(self, seconds: int) -> None:
+        self.record("wait", f"Asking the scheduler again in {seconds} s.")
+        for _ in range(seconds):
+            if self.ledger.stop_requested():
+                return
+            time.sleep(1)
 
     def measure_pair(self, trial: Trial) -> bool:
         """Add one pair to a trial. Which side goes first alternates, so that drift cancels."""
