@@ -40,6 +40,20 @@ def test_a_late_host_is_named(tmp_path):
     assert (late.host, late.whole_host) == ("node02", True)
 
 
+@pytest.mark.parametrize(("every", "steps"), [(2, "2, 4, 6 and 8"), (3, "3, 6 and 9")])
+def test_a_rank_that_is_late_now_and_then_is_named_with_its_steps(tmp_path, every, steps):
+    claim = judged_claims(planted(tmp_path, **LATE, late_every=every, steps=9))["straggler"]
+    assert (claim["rank"], claim["verdict"]) == (2, "verified")
+    assert f"is late in steps {steps}:" in claim["finding"]
+    assert "data.py(31): decode" in claim["finding"]
+
+
+def test_two_slow_steps_may_be_chance(tmp_path):
+    folder = planted(tmp_path, **LATE | {"late_ms": {2: 90}}, late_every=4, steps=8)
+    claim = judged_claims(folder)["straggler"]
+    assert claim["share"] > 0.05 and claim["rank"] is None
+
+
 def test_balanced_ranks_name_nobody(tmp_path):
     assert straggler_of(planted(tmp_path, ranks=4, logging_ms=0, jitter=0.05)) is None
 

@@ -156,16 +156,20 @@ def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) 
     ]
     late = find_straggler(recording, matched)
     if late is None:
-        finding = "Ranks wait for each other in collectives, but none stands out as the late one."
+        finding = "Ranks wait for each other in collectives, but none is late step after step."
         return Claim("straggler", share, finding, advice.UNEVEN_RANKS, evidence)
     who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
     if late.whole_host:
         who = f"Host {late.host}, and rank {late.rank} most,"
-    charge = f"{who} is late: it causes {late.blame:.0%} of the waiting, and"
+    when = ""
+    if late.only_in_steps:
+        when = f" in steps {listing([str(step) for step in late.only_in_steps], 6)}"
+    charge = f"{who} is late{when}: it causes {late.blame:.0%} of the waiting, and"
     if late.companions:
         names = listing([str(rank) for rank in sorted((late.rank, *late.companions))], 8)
-        charge = f"Ranks {names} are late: they cause {late.blame:.0%} of the waiting. {who}"
+        charge = f"Ranks {names} are late{when}: they cause {late.blame:.0%} of the waiting. {who}"
     period = " a step" if len(recording.rank(late.rank).steps) else ""
+    period += " on average" if when else ""
     finding = (
         f"{charge} spends {late.extra_ms:,.1f} ms{period} more than the others {_DOING[late.kind]}"
         + (f" ({late.culprit})." if late.culprit else ".")

@@ -26,6 +26,8 @@ _UNMATCHABLE = ("send_recv",)
 MIN_STRAGGLER_SHARE = 0.05
 MIN_STEPS_LATEST = 0.75
 MIN_BLAME = 0.8
+# Or in most of the steps that stand apart: this many or more, with so many times the waiting.
+MIN_BAD_STEPS, BAD_STEP_FACTOR = 3, 5
 # Ranks that wait less than this part of a collective's longest wait are late together.
 LATE_TOGETHER = 0.1
 
@@ -195,6 +197,8 @@ class Straggler:
     # Ranks of other hosts that are as late in the same steps. `blame` includes theirs.
     companions: tuple[int, ...]
     blame: float
+    # The steps that it is late in, where the others have next to no waiting.
+    only_in_steps: tuple[int, ...]
     # What it spends more time on than the other ranks do, and how much more in a step,
     # or in all if there are no steps.
     kind: str
@@ -209,6 +213,8 @@ def find_straggler(recording: Recording, matched: pd.DataFrame) -> Straggler | N
         return None
     last = _last_arrivals(matched)
     caused = last.groupby(["step", "rank"])["caused_ns"].sum().unstack(fill_value=0)
+    bad_steps = _bad_steps(caused.sum(axis=1))
+    caused = caused.loc[list(bad_steps)] if bad_steps else caused
     rank = int(late["rank"].iloc[0])
     host = recording.rank(rank).host
     is_habitual = caused.gt(caused.max(axis=1) / 2, axis=0).mean() >= MIN_STEPS_LATEST
@@ -224,8 +230,16 @@ def find_straggler(recording: Recording, matched: pd.DataFrame) -> Straggler | N
         if is_few and blame >= MIN_BLAME and in_steps.mean() >= MIN_STEPS_LATEST:
             companions = tuple(sorted(set(ranks) - {rank})) if unit == "several" else ()
             doing = _doing(recording, rank, set(late["rank"][~chosen]))
-            return Straggler(rank, host, unit == "host", companions, blame, *doing)
+            return Straggler(rank, host, unit == "host", companions, blame, bad_steps, *doing)
     return None
+
+
+def _bad_steps(waiting_ns: pd.Series) -> tuple[int, ...]:
+    """Return the steps that hold nearly all waiting, as when one rank logs every other step."""
+    is_bad = waiting_ns > waiting_ns.max() / BAD_STEP_FACTOR
+    bad, rest = waiting_ns[is_bad], waiting_ns[~is_bad]
+    stand_apart = len(bad) >= MIN_BAD_STEPS and bad.min() > BAD_STEP_FACTOR * rest.max()
+    return tuple(map(int, bad.index)) if stand_apart else ()
 
 
 def _doing(recording: Recording, rank: int, peers: set[int]) -> tuple[str, float, str]:

@@ -49,6 +49,8 @@ class SyntheticJob:
     # Extra time in the loader, and clock errors, by rank.
     late_ms: Mapping[int, float] = field(default_factory=dict)
     clock_offset_ms: Mapping[int, float] = field(default_factory=dict)
+    # `late_ms` applies to the last of every so many steps.
+    late_every: int = 1
     device_name: str = "AMD Instinct MI300X"
     jitter: float = 0.01
 
@@ -139,11 +141,12 @@ class _Rank:
     def load_batch(self, step: int) -> None:
         job = self.job
         loader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+        late_ms = 0 if (step + 1) % job.late_every else job.late_ms.get(self.rank, 0)
         with (
             self.span("user_annotation", loader),
             self.span("python_function", "data.py(31): decode"),
         ):
-            self.now += self.noisy((job.loader_ms + job.late_ms.get(self.rank, 0)) * _MS + 30 * _US)
+            self.now += self.noisy((job.loader_ms + late_ms) * _MS + 30 * _US)
         if step == 0 and job.warm_up_ms:
             with self.span("python_function", "train.py(47): warm_up"):
                 self.now += self.noisy(job.warm_up_ms * _MS)
