@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,13 @@ def private_homes(tmp_path_factory):
         # Without a configuration, SLURM's commands search the network for a controller.
         patch.setenv("SLURM_CONF", os.devnull)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible_children():
+    """A shell starts a background job with SIGINT ignored, and its children would inherit that."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

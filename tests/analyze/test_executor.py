@@ -46,6 +46,8 @@ def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_pat
         executor = Executor(cluster.scheduler_address)
         remote = traces.rank_table(traces.read_recording(folder, executor=executor))
         assert_survives_lost_workers(executor, tmp_path)
+        # Dask cannot close a cluster while it is replacing a worker.
+        cluster.wait_for_workers(1, timeout=120)
     fresh = planted(tmp_path / "again", ranks=3, loader_ms=60)
     pd.testing.assert_frame_equal(remote, traces.rank_table(traces.read_recording(fresh)))
 
