@@ -41,6 +41,28 @@ def test_a_majority_of_zero_times_does_not_move_the_rest(tmp_path):
     assert (len(trace.gpu), trace.withheld) == (20, "80 of 100 GPU events had unusable times")
 
 
+def stalled(stall_ms):
+    """100 kernels of 1 ms, launched at once, of which the second starts `stall_ms` late."""
+    starts = [START + 1000 * (i + stall_ms * (i > 0)) + 5 for i in range(100)]
+    return [e for i, at in enumerate(starts) for e in launched("k", START + 3 * i, at, 1000, i + 1)]
+
+
+def test_a_gpu_that_leaves_launched_work_waiting_is_not_called_starved(tmp_path):
+    assert read_trace(write(tmp_path / "brief.json", stalled(9))).warnings == []
+    trace = read_trace(write(tmp_path / "long.json", stalled(25)))
+    assert trace.withheld is None
+    assert "For 25 ms (20%) the GPU shows nothing" in trace.warnings[0]
+    trace = read_trace(write(tmp_path / "most.json", stalled(300)))
+    assert trace.withheld.startswith("for 75% of the time the GPU was held")
+    assert "before the profiler starts" in trace.warnings[0]
+
+
+def test_a_gpu_clock_that_is_ahead_is_no_stall(tmp_path):
+    times = [START + 40_000 * i for i in range(9)]
+    events = [e for i, at in enumerate(times) for e in launched("k", at, at + 30_000, 900, i + 1)]
+    assert read_trace(write(tmp_path / "t.json", events)).warnings == []
+
+
 def test_a_lost_communication_stream_withholds_the_verdict(tmp_path):
     lost = [
         span("user_annotation", "nccl:all_reduce", START + 503, 5),

@@ -48,7 +48,8 @@ def test_real_trace_matches_the_known_answers(data, name, expected):
 @expectations("traces")
 def test_recheck_agrees_on_a_real_trace(data, name, expected):
     claims = judged_claims(data / "traces" / name)
-    assert claims or "mtia" in name
+    # In the SGLang trace, kernels wait 463 ms behind work that was not recorded.
+    assert bool(claims) != name.startswith(("mtia", "mi300x_sglang"))
     for claim in claims.values():
         assert claim["verdict"] == "verified"
         assert claim["rechecked_share"] == pytest.approx(claim["share"], abs=1e-3)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from leverbook.traces.activity import analysis_window
 from leverbook.traces.intervals import Intervals, bounds, enclosing
 from leverbook.traces.link import GRAPH_LAUNCH, KERNEL_LAUNCH, launched_earlier
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, pick
@@ -16,6 +17,13 @@ MAX_LOST_SHARE = 0.05
 RECORD_AGAIN = (
     "Record again with both ProfilerActivity.CPU and CUDA, a warm-up step before the active ones "
     "and torch.cuda.synchronize() before the profiler stops; on ROCm 7.0, upgrade first."
+)
+# A launch takes microseconds to start on an idle GPU, and the two clocks can be a few ms apart.
+MIN_STALL_NS = 10 * NS_PER_MS
+MAX_STALLED_SHARE = 0.5
+RECORD_ALONE = (
+    "Record again over several steps, with torch.cuda.synchronize() before the profiler starts "
+    "and no other process on the GPU."
 )
 COPY_AGAIN = "Copy the file again; or record again, with fewer steps, and let the export finish."
 
@@ -67,9 +75,11 @@ def check_health(
         reason = f"{dropped:,} of {dropped + len(trace.gpu):,} GPU events had unusable times"
     if damage["unreadable"] > MAX_LOST_SHARE * event_count:
         reason = f"{damage['unreadable']:,} of its events were unreadable"
+    remedy = COPY_AGAIN if is_cut or damage["unreadable"] else RECORD_AGAIN
+    if not reason and (reason := _stalls(trace, warnings)):
+        remedy = RECORD_ALONE
     if reason:
         trace.withheld = reason
-        remedy = COPY_AGAIN if is_cut or damage["unreadable"] else RECORD_AGAIN
         warnings.append(f"The verdict is withheld, because {reason}. {remedy}")
     trace.warnings = [f"{trace.path.name}: {warning}" for warning in warnings]
 
@@ -144,6 +154,33 @@ def _lost_launches(trace: Trace, dropped: int, is_cut: bool, warnings: list[str]
         is_collective |= (start > start[answered].min()) & (start < last_answered)
     if (lost & is_collective).sum() > recorded:
         return "the stream that carries its collectives is missing"
+    return None
+
+
+def _stalls(trace: Trace, warnings: list[str]) -> str | None:
+    """A GPU that shows nothing while launched work waits is not waiting for the host."""
+    launch = trace.gpu["launch"].to_numpy()
+    if not (launch >= 0).any():
+        return None
+    launched, begun = bounds(trace.calls)[1][launch[launch >= 0]], bounds(trace.gpu)[0][launch >= 0]
+    # A lag that every event has is an offset between the clocks.
+    launched = launched + max((begun - launched).min(), 0)
+    is_late = begun - launched >= MIN_STALL_NS
+    window = analysis_window(trace)
+    gaps = (Intervals.covering(launched[is_late], begun[is_late]) & window) - Intervals.of(
+        trace.gpu
+    )
+    lengths = gaps.end - gaps.start
+    stalled_ns = lengths[lengths >= MIN_STALL_NS].sum()
+    share = stalled_ns / window.total
+    if share > MAX_STALLED_SHARE:
+        return f"for {share:.0%} of the time the GPU was held by something that the trace lacks"
+    if share > MAX_LOST_SHARE:
+        warnings.append(
+            f"For {stalled_ns / NS_PER_MS:,.0f} ms ({share:.0%}) the GPU shows nothing although "
+            "launched work was waiting. That counts as idle, but the host may not be the cause: "
+            "look for lost events, or another process on the GPU."
+        )
     return None
 
 
