@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -83,13 +83,9 @@ class Executor:
                     del waiting[path]
                     yield path, result
             except BrokenExecutor:
-                # Alone, the file that kills its worker shows itself, and has all the memory.
                 path = next(iter(waiting))
                 del waiting[path]
-                try:
-                    yield from _in_pool(task, [path], 1)
-                except BrokenExecutor:
-                    yield path, _killed(path)
+                yield path, _alone(task, path)
 
     def _on_dask(
         self, task: Callable[[Path], Any], paths: Sequence[Path]
@@ -170,6 +166,15 @@ def _in_pool(
             yield futures[future], future.result()
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _alone(task: Callable[[Path], Any], path: Path) -> Any:
+    """Alone, a file that kills its worker shows itself, and has all the memory."""
+    # Twice, since another file may have broken the pool before this one had its first try.
+    for _ in range(2):
+        with suppress(BrokenExecutor):
+            return dict(_in_pool(task, [path], 1))[path]
+    return _killed(path)
 
 
 def _killed(path: Path) -> InputError:

@@ -37,6 +37,12 @@ def test_lost_local_worker_costs_a_retry(tmp_path):
     assert_survives_lost_workers(Executor(workers=2), tmp_path)
 
 
+def test_a_file_that_a_broken_pool_never_began_still_gets_its_retry(tmp_path):
+    (tmp_path / "x").mkdir()
+    paths = [tmp_path / "always", tmp_path / "x" / "always", tmp_path / "once"]
+    assert Executor(workers=2).map(dying_reader(), paths, "Reading")[2] == "once"
+
+
 def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_path):
     distributed = pytest.importorskip("distributed")
     folder = planted(tmp_path / "job", ranks=3, loader_ms=60)
