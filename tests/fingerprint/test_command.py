@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -42,9 +43,14 @@ def test_recording_this_machine_exits_0(tmp_path):
 
 def test_an_audit_with_a_login_keeps_the_password_out_of_everything(bmc, tmp_path):
     command_lines = []
-    bmc.on_login = lambda: command_lines.extend(
-        " ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)
-    )
+
+    def read_command_lines():
+        for child in psutil.Process().children(recursive=True):
+            # An earlier test's child may have ended without being waited for.
+            with suppress(psutil.NoSuchProcess):
+                command_lines.append(" ".join(child.cmdline()))
+
+    bmc.on_login = read_command_lines
     out = tmp_path / "out"
     env = bmc.env | {"BMC_PASSWORD": PASSWORD}
     done = leverbook(*bmc.audit, "--bmc-user", USER, "--out", out, env=env)
@@ -53,7 +59,8 @@ def test_an_audit_with_a_login_keeps_the_password_out_of_everything(bmc, tmp_pat
     wrong = {row["knob"]: row["bios_value"] for row in result["audit"] if row["verdict"] == "fail"}
     assert wrong == {"power_profile": "PerfPerWattOptimizedOs", "apbdis": "Disabled"}
     assert_nowhere([PASSWORD, "SHA256SystemPassword"], out, done)
-    assert command_lines and PASSWORD not in " ".join(command_lines)
+    assert any("--bmc-user" in line for line in command_lines)
+    assert PASSWORD not in " ".join(command_lines)
 
 
 def test_an_account_left_enabled_is_exit_3(bmc, tmp_path):
