@@ -1,16 +1,20 @@
+import json
 import os
 import socket
 import subprocess
 import time
 from contextlib import suppress
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
 from leverbook import read_trace, traces
+from leverbook.reports.display import CHART_TYPE
 from leverbook.reports.explorer import Explorer, run_table
+from leverbook.reports.runner import run_notebook
 from leverbook.traces.views import TraceViews
-from support import LEVERBOOK, leverbook
+from support import LEVERBOOK, ROOT, leverbook
 from support.traces import launched, planted, write
 
 
@@ -71,6 +75,15 @@ def test_run_table_gathers_the_scraps(home, tmp_path):
     (row,) = run_table(home / "outputs").to_dict("records")
     assert (row["run"], row["stage"], row["diagnosis"]) == ("first", "analyze", "dataloader")
     assert run_table(tmp_path).empty
+
+
+def test_without_a_browser_the_widgets_are_filled_and_ask_nothing_back(tmp_path, monkeypatch):
+    # A reply that nbclient sends while it waits for a cell can make it miss the cell's end.
+    monkeypatch.setattr("nbclient.output_widget.OutputWidget.send", replies := Mock())
+    run_notebook(ROOT / "notebooks" / "explore.ipynb", tmp_path / "x.ipynb", {"out": str(tmp_path)})
+    saved = json.dumps(json.loads((tmp_path / "x.ipynb").read_text())["metadata"]["widgets"])
+    assert CHART_TYPE in saved and "GEMM" in saved
+    assert not replies.called
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
+from IPython.display import display
+from IPython.utils.capture import capture_output
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike
@@ -167,11 +169,9 @@ class Explorer:
 
     def _draw(self, chart: bool = True) -> None:
         if chart:
-            with self._chart:
-                self._chart.clear_output(wait=True)
+            with _replacing(self._chart):
                 alert(self._problem, tone="bad") if self._problem else show_chart(self.chart())
-        with self._table:
-            self._table.clear_output(wait=not self._problem)
+        with _replacing(self._table):
             if not self._problem:
                 table = self.table()
                 columns: dict[str, Any] = {
@@ -186,8 +186,21 @@ class Explorer:
                 show_table(table, columns, limit=15)
 
     def _ipython_display_(self) -> None:
-        from IPython.display import display
-
         pickers, drill = widgets.HBox(self._controls[:3]), widgets.HBox(self._controls[3:])
         display(widgets.VBox([pickers, self.zoom, self._chart, drill, self._table]))
         self._draw()
+
+
+@contextmanager
+def _replacing(area: widgets.Output) -> Iterator[None]:
+    """Make what the block displays the content of `area`."""
+    # Not `with area`, on which papermill and nbmake can hang (jupyter/nbclient issue 312).
+    with capture_output(stdout=False, stderr=False) as captured:
+        try:
+            yield
+        except InputError as error:
+            alert(str(error), tone="bad")
+    area.outputs = tuple(
+        {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
+        for shown in captured.outputs
+    )
