@@ -144,7 +144,7 @@ def test_a_model_name_is_matched_whole():
 
 
 SCRIPT = """
-import runpy, sys, torch
+import os, runpy, sys, torch
 for hook in sys.argv[1:]:
     runpy.run_path(hook)
 from torch import nn
@@ -174,6 +174,9 @@ assert optimizer.defaults["fused"] and model.gradient_as_bucket_view
 assert model.bucket_bytes_cap == 100 * 2**20
 assert (seen[-1], output.dtype, compiled) == (torch.bfloat16, torch.float32, ["default"])
 assert isinstance(model.module[0], torch.jit.ScriptModule)
+# Gloo's threads can abort the process as Python ends.
+sys.stdout.flush()
+os._exit(0)
 """
 
 
