@@ -95,11 +95,20 @@ class Executor:
             from distributed import as_completed as as_finished
 
             futures = {client.submit(task, path, pure=False): path for path in paths}
+            suspects = []
             for future in as_finished(futures):
                 try:
                     yield futures[future], future.result()
                 except KilledWorker:
-                    yield futures[future], _killed(futures[future])
+                    suspects.append(futures[future])
+                # A result that is still held is computed again whenever its worker dies.
+                future.release()
+            # Dask blames a worker's death on the files that were only queued there, too.
+            for path in suspects:
+                try:
+                    yield path, client.submit(task, path, pure=False).result()
+                except KilledWorker:
+                    yield path, _killed(path)
 
     @contextmanager
     def _dask_client(self, files: int) -> Iterator[Any]:

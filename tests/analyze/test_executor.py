@@ -58,6 +58,14 @@ def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_pat
     pd.testing.assert_frame_equal(remote, traces.rank_table(traces.read_recording(fresh)))
 
 
+def test_a_file_that_dask_gave_up_on_is_tried_alone(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(scheduler_kwargs={"allowed_failures": 0}, **options) as cluster:
+        executor = Executor(cluster.scheduler_address)
+        assert executor.map(dying_reader(), [tmp_path / "once"], "Reading") == ["once"]
+
+
 def test_slurm_gives_the_local_results(tmp_path):
     pytest.importorskip("dask_jobqueue")
     folder = planted(tmp_path / "job", ranks=4, logging_ms=0, late_ms={2: 20})
