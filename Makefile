@@ -2,17 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN ?=
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-quick test-long lint bench
 
 demo: .venv/installed
 	$(BIN)/leverbook analyze $(if $(RUN),"$$RUN")
 
 test: .venv/installed-test
-	$(BIN)/pytest -n 2 --dist loadfile --nbmake tests notebooks
+	$(BIN)/pytest -n 2 --dist loadfile --nbmake -m "not long" tests notebooks
+
+test-quick: .venv/installed-test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not long" tests
+
+test-long: .venv/installed-test
+	$(BIN)/pytest -n 2 --dist loadfile -m long tests
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache importlinter.toml
 	$(BIN)/mypy
 
 bench: .venv/installed-test
@@ -26,5 +33,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --editable '.[test,lint]'
 	touch $@ .venv/installed

@@ -10,7 +10,7 @@ from measure import print_table
 from leverbook.planning.calibration import fit, memory_misfits, time_misfits
 from leverbook.planning.constants import MEMORY_CONSTANTS, TIME_CONSTANTS, Constants
 from leverbook.planning.projection import read_measurements
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.step_time import step_time
 
 # From counting bytes and from what is usual, before any fit.

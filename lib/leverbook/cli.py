@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import signal
 import sys
 import traceback
@@ -11,31 +12,22 @@ from typing import NoReturn
 
 import click
 
+from leverbook import commands
 from leverbook.errors import Exit, InputError
 
-# Each is the `command` of the module with that name in `leverbook.commands`.
-COMMANDS = (
-    "analyze",
-    "compare",
-    "export",
-    "launch",
-    "scaling",
-    "optimize",
-    "fingerprint",
-    "sweep",
-    "restore",
-    "plan",
-    "init",
-    "lab",
-)
+
+def command_names() -> list[str]:
+    """Each subcommand is the `command` of the module with that name in `leverbook.commands`."""
+    found = (module.name for module in pkgutil.iter_modules(commands.__path__))
+    return [name for name in found if name != "common" and not name.startswith("_")]
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return command_names()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in command_names():
             return None
         return import_module(f"leverbook.commands.{cmd_name}").command
 

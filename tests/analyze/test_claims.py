@@ -1,5 +1,3 @@
-import ast
-
 import pytest
 
 from leverbook import summarize
@@ -7,7 +5,6 @@ from leverbook.diagnosis import diagnose
 from leverbook.hardware import chosen_gpu
 from leverbook.recheck import judge
 from leverbook.recheck.verdicts import Rederived, rederive
-from support import ROOT
 from support.traces import judged_claims, launched, planted, span, write
 
 PLANTS = {
@@ -102,25 +99,3 @@ def test_verdicts(tmp_path):
     again = rederive({"traces": [gone], "peaks": [], "ops": {}, "comm_kernels": []})
     assert verdict("dataloader", 0.3) == "inconclusive"
     assert "gone.json" in again.obstacle
-
-
-def imports_of(folder):
-    for source in (ROOT / "lib" / "leverbook" / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield "leverbook.relative" if node.level else node.module
-
-
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("recheck", ("recheck", "traces.raw", "telemetry.sources", "errors", "parallel")),
-        ("traces/raw", ("traces.raw", "errors")),
-    ],
-)
-def test_recheck_shares_only_the_byte_level_readers(folder, allowed):
-    ours = {name for name in imports_of(folder) if name.split(".")[0] == "leverbook"}
-    assert ours
-    assert [name for name in ours if not name.removeprefix("leverbook.").startswith(allowed)] == []

@@ -7,7 +7,7 @@ import sys
 import pytest
 import scrapbook
 
-from leverbook.reports.html import write_report
+from leverbook.stage.html import write_report
 from leverbook.traces.synthetic import SyntheticJob, simulate
 from support import ROOT, leverbook, read_result
 from support.browser import open_report

@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from leverbook import read_trace, traces
-from leverbook.reports.display import CHART_TYPE
 from leverbook.reports.explorer import Explorer, run_table
-from leverbook.reports.runner import run_notebook
+from leverbook.stage.output import CHART_TYPE
+from leverbook.stage.runner import run_notebook
 from leverbook.traces.views import TraceViews
 from support import LEVERBOOK, ROOT, leverbook
 from support.traces import launched, planted, write

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leverbook.hardware.health import judge_health, nodes_to_exclude, pooled
-from leverbook.hardware.health.isolate import isolate
+from leverbook.hardware.health.isolation import isolate
 from leverbook.hardware.health.limits import Limits
 from leverbook.hardware.health.prolog import write_prolog
 from leverbook.hardware.health.readings import Reading

@@ -1,13 +1,14 @@
 import pandas as pd
 import pytest
 
-from leverbook.reports import display, say, show_table
+from leverbook.reports import say, show_table
+from leverbook.stage import output
 
 
 @pytest.fixture
 def shown(monkeypatch):
     pages = []
-    monkeypatch.setattr(display, "_display", lambda bundle: pages.append(bundle["text/html"]))
+    monkeypatch.setattr(output, "show_bundle", lambda bundle: pages.append(bundle["text/html"]))
     return pages
 
 

@@ -7,10 +7,10 @@ import nbformat
 import pytest
 
 from leverbook import InputError
-from leverbook.cli import COMMANDS
+from leverbook.cli import command_names
 from leverbook.commands.common import StageOptions
 from leverbook.reports import check_parameters
-from leverbook.reports.stage import stage_folder
+from leverbook.stage.folder import stage_folder
 from support import LEVERBOOK, ROOT, leverbook
 
 DECLARED = "out: str = None\njob: str = None\nfast: bool = True\nnodes: list[int] = [1]"
@@ -105,7 +105,7 @@ def test_another_stages_folder_is_not_overwritten(tmp_path):
 
 def test_help_lists_every_command():
     done = leverbook("--help")
-    assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
+    assert all(f"\n  {name} " in done.stdout for name in command_names())
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from leverbook import InputError, jobs
-from leverbook.jobs import holding
+from leverbook.jobs import job_monitor
 from leverbook.jobs.drafting import draft_site
 from support import LEVERBOOK, ROOT, leverbook, read_result
 from support.cluster import running_cluster
@@ -31,7 +31,7 @@ def quiet_cluster():
 
 @pytest.fixture
 def cluster(quiet_cluster, monkeypatch):
-    monkeypatch.setattr(holding, "LONGEST_POLL_SECONDS", 1.0)
+    monkeypatch.setattr(job_monitor, "LONGEST_POLL_SECONDS", 1.0)
     (quiet_cluster.folder / "calls.log").unlink(missing_ok=True)
     # Through the tests' own monkeypatch, so that a change of theirs to PATH is undone first.
     for name, value in quiet_cluster.env.items():
@@ -350,5 +350,5 @@ def test_with_accounting_one_job_serves_several_runs(tmp_path):
         # With the controller's memory of the job gone, accounting answers.
         (cluster.folder / "bin/squeue").write_text("#!/bin/sh\nexit 0")
         name = json.loads((tmp_path / "job/allocation.json").read_text())["jobs"][0]["name"]
-        status = wait_for(lambda: (s := holding.slurm.status(name, None)).has_ended and s)
+        status = wait_for(lambda: (s := job_monitor.slurm.status(name, None)).has_ended and s)
         assert (status.state, status.job_id, status.nodes) == ("COMPLETED", "1", passed.nodes)

@@ -7,10 +7,10 @@ import pytest
 
 from leverbook import InputError, jobs
 from leverbook.files import shipped
-from leverbook.jobs.companions import RunPlan
-from leverbook.jobs.durations import seconds
 from leverbook.jobs.requests import run_request, schedule
-from leverbook.jobs.workload import Profile
+from leverbook.jobs.sidecars import RunPlan
+from leverbook.jobs.workload import ProfilerSettings
+from leverbook.text.durations import seconds
 from support.workloads import write_workload
 
 
@@ -173,7 +173,7 @@ def test_torchrun_gets_one_task_with_all_the_cpus_of_its_ranks(tmp_path):
 @pytest.mark.parametrize("warmup", [0, 5])
 @pytest.mark.parametrize("first_step", [None, 3, 10, 27, 100])
 def test_no_step_is_both_timed_and_warm_up_or_profiled(steps, warmup, first_step):
-    profile = Profile(first_step=first_step)
+    profile = ProfilerSettings(first_step=first_step)
     plan = schedule(jobs.Workload("x", steps=steps, warmup_steps=warmup, profile=profile), True)
     timed = set(range(plan["timed_after"] + 1, (plan["timed_last"] or 500) + 1))
     profiled = set(range(plan["profile"]["first"] - 1, plan["profile"]["last"] + 1))

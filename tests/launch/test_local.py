@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from leverbook import InputError, jobs
-from leverbook.jobs import companions, launching
-from leverbook.jobs.companions import Companion
+from leverbook.jobs import launching
+from leverbook.jobs.sidecars import Companion
 from support.workloads import WAITS, run_script, wait_for, write_workload
 
 ECHOES = """
@@ -197,7 +197,7 @@ def test_companions_surround_a_run_that_fails(tmp_path, monkeypatch):
         Companion("a", before=says("before"), beside=beside, after=says("after"), env={"A": "1"}),
         Companion("b", before=[["false"]], files={"b.conf": "job @JOB_ID@"}),
     ]
-    monkeypatch.setattr(companions, "plan_companions", lambda plan: planned)
+    monkeypatch.setattr("leverbook.jobs.manifest.plan_companions", lambda plan: planned)
     script = """
         import os, sys, time
         os.chdir(sys.argv[1] + "/..")

@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from leverbook.jobs.logs import compile_pattern, log_lines, read_known_lines, read_pattern
+from leverbook.runs.logs import compile_pattern, log_lines, read_known_lines, read_pattern
 
 
 def bar(done, total, rate, label="Train", rest=""):

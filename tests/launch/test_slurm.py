@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from leverbook import jobs
-from leverbook.jobs import holding, slurm
+from leverbook.jobs import job_monitor, slurm
 from leverbook.jobs.backends import Batch, Job
 from support.workloads import run_script
 
@@ -24,7 +24,7 @@ def commands(tmp_path, monkeypatch):
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    monkeypatch.setattr(holding, "FIRST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(job_monitor, "FIRST_POLL_SECONDS", 0.01)
     prelude = f"""#!/bin/bash
         echo "$*" >>"$0.calls"; calls=$(wc -l <"$0.calls")
         name=$(grep -soh 'leverbook-[0-9a-f]*' {folder}/sbatch.calls | tail -1)
@@ -119,8 +119,8 @@ def test_a_purged_job_with_no_accounting_is_read_from_its_own_log(tmp_path, comm
 
 
 def test_a_job_whose_id_cannot_be_read_is_never_submitted_again(tmp_path, commands, monkeypatch):
-    monkeypatch.setattr(holding, "SUBMISSION_SECONDS", 0)
-    monkeypatch.setitem(holding.PATIENCE_SECONDS, slurm.GONE, 0.2)
+    monkeypatch.setattr(job_monitor, "SUBMISSION_SECONDS", 0)
+    monkeypatch.setitem(job_monitor.PATIENCE_SECONDS, slurm.GONE, 0.2)
     calls = commands(sbatch="echo 'Your job is number seven'", squeue="")
     run = run_script(tmp_path, site=tmp_path / "site.yaml")
     assert (run.failure.cause, len(calls("sbatch"))) == ("lost", 1)
@@ -128,10 +128,10 @@ def test_a_job_whose_id_cannot_be_read_is_never_submitted_again(tmp_path, comman
 
 def test_an_sbatch_that_timed_out_is_looked_up_by_name(tmp_path, commands, monkeypatch):
     """The time that sbatch took says nothing about how soon its job will show."""
-    monkeypatch.setattr(holding, "SUBMISSION_SECONDS", 600)
+    monkeypatch.setattr(job_monitor, "SUBMISSION_SECONDS", 600)
     clock = itertools.count(0, 1000)
     times = {"time": lambda: next(clock), "monotonic": time.monotonic, "sleep": time.sleep}
-    monkeypatch.setattr(holding, "time", SimpleNamespace(**times))
+    monkeypatch.setattr(job_monitor, "time", SimpleNamespace(**times))
     calls = commands(
         sbatch="echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1",
         squeue='((calls > 2)) && echo "9|$name|PREEMPTED|n1|None"; true',
@@ -151,7 +151,7 @@ def test_the_sbatch_of_a_killed_launcher_is_awaited(tmp_path, commands):
 
 
 def test_a_silent_scheduler_is_never_taken_for_a_failed_job(tmp_path, commands, monkeypatch):
-    monkeypatch.setitem(holding.PATIENCE_SECONDS, slurm.UNKNOWN, 0.3)
+    monkeypatch.setitem(job_monitor.PATIENCE_SECONDS, slurm.UNKNOWN, 0.3)
     calls = commands(squeue="echo 'Unable to contact slurm controller' >&2; exit 1")
     run = run_script(tmp_path, site=tmp_path / "site.yaml")
     assert (run.failure.cause, len(calls("sbatch"))) == ("lost", 1)
@@ -176,8 +176,8 @@ def test_hours_in_the_queue_cost_one_question_a_minute(tmp_path, commands, monke
         time = monotonic = staticmethod(lambda: clock[0])
         sleep = staticmethod(lambda seconds: clock.__setitem__(0, clock[0] + seconds))
 
-    monkeypatch.setattr(holding, "time", Time)
-    monkeypatch.setattr(holding, "FIRST_POLL_SECONDS", 2.0)
+    monkeypatch.setattr(job_monitor, "time", Time)
+    monkeypatch.setattr(job_monitor, "FIRST_POLL_SECONDS", 2.0)
     monkeypatch.setattr(slurm, "status", status)
     site = jobs.load_site(tmp_path / "site.yaml")
     with pytest.raises(jobs.AllocationError):

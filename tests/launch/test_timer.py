@@ -8,9 +8,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from leverbook.jobs.journals import read_journals, time_steps
 from leverbook.onnode.timer import StepTimer
 from leverbook.onnode.watch import _describe_gpu
+from leverbook.runs.journals import read_journals, time_steps
 from support.workloads import run_script
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")

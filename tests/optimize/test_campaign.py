@@ -11,7 +11,7 @@ import pytest
 from leverbook import InputError
 from leverbook.adviser import Adviser
 from leverbook.loop import Budget, Rule, caveats, conclusion, result_fields, winning_yaml
-from leverbook.loop.finale import final_checks
+from leverbook.loop.final_checks import plan_final_checks
 from leverbook.loop.history import History, Setup, Written
 from leverbook.loop.ledger import Ledger, read_events
 from leverbook.loop.levers import read_catalog
@@ -98,7 +98,7 @@ def test_a_large_gain_with_a_wide_interval_is_confirmed_in_the_fewest_pairs():
     noisy = only_with("a", lambda run: run.name.startswith("01") and scaled(run, next(factors)))
     history, result = run_campaign(["a"], Bench({"a": 3.6}, tamper=noisy))
     assert result["levers"][0]["speedup"]["low"] < 1.4
-    assert final_checks(history).speedup.pairs == 4
+    assert plan_final_checks(history).speedup.pairs == 4
 
 
 def test_a_lucky_placebo_is_left_out_at_the_end():
@@ -336,7 +336,7 @@ class TestASchedulerThatTakesNoJobs:
     @pytest.fixture(autouse=True)
     def clock(self, monkeypatch):
         self.slept = []
-        monkeypatch.setattr("leverbook.loop.runs.time", Mock(sleep=self.slept.append))
+        monkeypatch.setattr("leverbook.loop.pairs.time", Mock(sleep=self.slept.append))
 
     def bench(self, until_s, spared="00"):
         def refuse(run):

@@ -8,7 +8,7 @@ from leverbook import InputError, project
 from leverbook.planning.collectives import all_gather, all_to_all, send
 from leverbook.planning.constants import Constants
 from leverbook.planning.memory import GIB, layer_activations, stage_memory
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.step_time import step_parts
 from leverbook.planning.tables import complete
 from support.plans import MIXTRAL, runs

@@ -8,7 +8,7 @@ from leverbook.planning.constants import Constants
 from leverbook.planning.layouts import SCHEDULES, SPLIT_SCHEDULES, V_SCHEDULES
 from leverbook.planning.memory import in_flight
 from leverbook.planning.pipelines import simulated_parts
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.simulation import most_held, simulate_pipeline
 from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import complete

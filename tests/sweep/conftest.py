@@ -1,6 +1,6 @@
 import pytest
 
-from leverbook.hardware.partitions import custody, node, processes, sweep
+from leverbook.hardware.partitions import node, processes, restore, sweep
 from support.amd_node import StandInNode
 
 
@@ -11,7 +11,7 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.setattr(node, "BUSY_RETRY_S", 0.01)
     monkeypatch.setattr(node, "BUSY_PATIENCE_S", 0.02)
     monkeypatch.setattr(sweep, "BUSY_GRACE_S", 0)
-    monkeypatch.setattr(custody, "HANDOVER_S", 0.1)
+    monkeypatch.setattr(restore, "HANDOVER_S", 0.1)
     monkeypatch.setattr(processes, "GRACE_S", 0.5)
     # Slow, and covered where the command line runs.
     monkeypatch.setattr(sweep.platform_capture, "save", lambda *_: None)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from leverbook.hardware import amd_smi
-from leverbook.hardware.amd_smi import AmdSmiError, Profile, parse_devices, parse_processes
+from leverbook.hardware.amd_smi import AmdSmiError, PartitionProfile, parse_devices, parse_processes
 from leverbook.hardware.rocminfo import parse_agents
 
 IDLE = "No running processes detected"
@@ -89,8 +89,8 @@ def test_profiles_are_sparse_starred_and_empty_without_root(smi):
     rows = [(0, "SPX*", 1, "NPS1"), ("", "", "", ""), ("", "CPX", 4, "NPS1,NPS4")]
     text = json.dumps({"partition_profiles": [dict(zip(keys, row, strict=True)) for row in rows]})
     assert amd_smi.parse_profiles(text) == [
-        Profile("SPX", 1, ("NPS1",)),
-        Profile("CPX", 4, ("NPS1", "NPS4")),
+        PartitionProfile("SPX", 1, ("NPS1",)),
+        PartitionProfile("CPX", 4, ("NPS1", "NPS4")),
     ]
 
 

@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from leverbook import InputError
-from leverbook.commands import restore
-from leverbook.hardware.partitions import Sweep, custody
+from leverbook.commands.restore import command as restore_command
+from leverbook.hardware.partitions import Sweep, restore
 from leverbook.hardware.partitions.node import real_node
 from leverbook.hardware.partitions.processes import identify, stop_benchmarks
 from leverbook.hardware.partitions.sweep import close_abandoned
@@ -53,12 +53,12 @@ def guard_of(node):
 
 def leave_changed(node, mode="CPX"):
     node.put(CARD, mode)
-    custody.Record("gone", CARD, "SPX", sudo=False).save(real_node())
+    restore.Record("gone", CARD, "SPX", sudo=False).save(real_node())
 
 
 def run_restore(*flags):
     result = CliRunner().invoke(
-        restore.command, flags, standalone_mode=False, catch_exceptions=False
+        restore_command, flags, standalone_mode=False, catch_exceptions=False
     )
     return result.return_value, result.output
 
@@ -156,7 +156,7 @@ def test_restore_spares_a_job_that_has_since_taken_the_card(stand_in):
 
 def test_restore_spares_it_also_when_only_a_staged_set_has_to_be_undone(stand_in):
     node = stand_in(busy={f"{CARD}.0": [4242]})
-    custody.Record("gone", CARD, "SPX", sudo=False, set_unconfirmed=True).save(real_node())
+    restore.Record("gone", CARD, "SPX", sudo=False, set_unconfirmed=True).save(real_node())
     assert (run_restore()[0], node.log("sets")) == (3, [])
 
 
@@ -222,7 +222,7 @@ def test_a_set_in_flight_ends_before_the_card_is_put_back(stand_in, start_sweep,
 
 @pytest.mark.parametrize("by", ["restore", "the launcher"])
 def test_when_the_guard_dies_too_the_record_is_enough(stand_in, start_sweep, monkeypatch, by):
-    monkeypatch.setattr(custody, "HANDOVER_S", 60)
+    monkeypatch.setattr(restore, "HANDOVER_S", 60)
     node = stand_in(benchmark={"DPX": "hang"})
     child = start_sweep(node)
     wait_until(lambda: len(node.log("starts")) == 3)

@@ -16,7 +16,7 @@ import yaml
 from leverbook import InputError
 from leverbook.jobs import Site, Workload, launch, load_site, load_workload, read_run
 from leverbook.jobs.collectors import collect, companions
-from leverbook.jobs.companions import RunPlan
+from leverbook.jobs.sidecars import RunPlan
 from leverbook.onnode import sampler
 from leverbook.telemetry import gpu_usage, host_usage, measure_energy, read_telemetry, run_foms
 from leverbook.telemetry.synthetic import MATRIX_COUNTER

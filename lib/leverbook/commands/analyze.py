@@ -33,7 +33,7 @@ def command(options: StageOptions, **flags: Any) -> int:
     """
     parameters = options.parameters("analyze", **flags)
     if "://" in (source := parameters.get("telemetry") or ""):
-        from leverbook.telemetry.sources.address import refuse_credentials
+        from leverbook.telemetry.sources import refuse_credentials
 
         refuse_credentials(source)
     return options.run("analyze", parameters, then="verify")

@@ -42,7 +42,7 @@ class StageOptions:
 
     def parameters(self, name: str, /, **flags: Any) -> dict[str, Any]:
         """Check and merge the files, then --set, then the flags that were given."""
-        from leverbook.reports.parameters import convert_parameters, declared_parameters
+        from leverbook.stage import convert_parameters, declared_parameters
 
         declared = declared_parameters(self.notebook(name))
         merged: dict[str, Any] = {}
@@ -61,7 +61,7 @@ class StageOptions:
 
     def execute(self, name: str, folder: Path, parameters: Mapping[str, Any]) -> Path:
         """Run one notebook with `folder` as its `out`, and return the executed copy."""
-        from leverbook.reports.runner import run_notebook
+        from leverbook.stage import run_notebook
 
         executed = folder / f"{name}.ipynb"
         if executed.exists() and executed.samefile(self.notebook(name)):
@@ -71,8 +71,7 @@ class StageOptions:
 
     def run(self, stage: str, parameters: Mapping[str, Any], then: str | None = None) -> int:
         """Run the notebook `stage`, and `then` on its folder; report; return the exit code."""
-        from leverbook.reports.parameters import declared_parameters
-        from leverbook.reports.stage import stage_folder
+        from leverbook.stage import declared_parameters, stage_folder
 
         folder = stage_folder(stage, parameters.get("out"))
         was_empty = not any(folder.iterdir())
@@ -94,7 +93,7 @@ class StageOptions:
 
 def conclude(folder: Path, executed: list[Path]) -> int:
     """Write the report, print the answer and return the result's exit code."""
-    from leverbook.reports.html import write_report
+    from leverbook.stage import write_report
 
     write_report(executed, folder / "report.html")
     result = read_stored(folder / "result.json")

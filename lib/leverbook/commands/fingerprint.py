@@ -37,7 +37,7 @@ def command(options: StageOptions, write_prolog: str | None, **flags: Any) -> in
     except BaseException:
         # A killed kernel revokes nothing, and an open account outranks any other ending.
         if parameters.get("allow_account_creation"):
-            from leverbook.hardware.audit.bmc import close_leftover_account
+            from leverbook.hardware.audit import close_leftover_account
 
             if by_hand := close_leftover_account():
                 click.echo(f"leverbook: {by_hand}", err=True)
@@ -47,8 +47,7 @@ def command(options: StageOptions, write_prolog: str | None, **flags: Any) -> in
 
 def _prepare_login(parameters: dict[str, Any]) -> None:
     """Do what cannot wait for the notebook, which saves its parameters and has no terminal."""
-    from leverbook.hardware.audit.bmc import PASSWORD_VARIABLE, ask_password
-    from leverbook.hardware.audit.redfish import base_url
+    from leverbook.hardware.audit import PASSWORD_VARIABLE, ask_password, base_url
 
     if address := parameters.get("bmc_host"):
         base_url(address.replace("{host}", "host"))
@@ -57,9 +56,8 @@ def _prepare_login(parameters: dict[str, Any]) -> None:
 
 
 def _write_prolog(path: str, site: str | None) -> int:
-    from leverbook.hardware.health.prolog import write_prolog
-    from leverbook.jobs import load_site
-    from leverbook.jobs.survey import site_limits
+    from leverbook.hardware.health import write_prolog
+    from leverbook.jobs import load_site, site_limits
 
     write_prolog(path, site_limits(load_site(site)))
     click.echo(f"Wrote {path}. It exits 0 on a healthy node and 1 on a faulty one.")

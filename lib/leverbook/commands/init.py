@@ -20,7 +20,7 @@ def command(folder: Path) -> int:
 
     No file that already exists is changed.
     """
-    from leverbook.jobs.drafting import draft_site
+    from leverbook.jobs import draft_site
 
     folder, copied, kept = folder.expanduser(), 0, []
     site = folder / "site.yaml"

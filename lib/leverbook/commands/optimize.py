@@ -36,8 +36,7 @@ def command(options: StageOptions, **flags: Any) -> int:
     The same command resumes a campaign that was stopped or killed. Without a WORKLOAD file it runs
     a simulated one.
     """
-    from leverbook.loop.folders import UNREPORTED, campaign_folder
-    from leverbook.loop.ledger import lock_campaign
+    from leverbook.loop import UNREPORTED, campaign_folder, lock_campaign
 
     parameters = options.parameters("iter", **flags)
     workload, site, out, fresh = map(parameters.get, ("workload", "site", "out", "fresh"))
@@ -66,7 +65,7 @@ def command(options: StageOptions, **flags: Any) -> int:
 
 def _iterate(options: StageOptions, folder: Path, parameters: dict[str, Any]) -> bool:
     """Run one iteration and file its report. Return whether there is another."""
-    from leverbook.reports.html import write_report
+    from leverbook.stage import write_report
 
     executed = options.execute("iter", folder, parameters)
     result = read_stored(folder / "result.json")

@@ -15,8 +15,7 @@ def command(sudo: bool, allow_busy: bool) -> int:
 
     Run it on the sweep's node, as the same user.
     """
-    from leverbook.hardware.partitions.custody import restore_cards
-    from leverbook.hardware.partitions.node import records_folder
+    from leverbook.hardware.partitions import records_folder, restore_cards
 
     records = restore_cards(sudo, allow_busy)
     if not records:

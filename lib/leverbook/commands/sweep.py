@@ -32,8 +32,8 @@ def command(options: StageOptions, **flags: Any) -> int:
     use {output_dir}, {mode}, {partitions}, {partition_index}, {cu}, {device} and {port}.
     Without --gpu and CMD, it sweeps a simulated card.
     """
-    from leverbook.hardware.partitions.sweep import Sweep, close_abandoned, sweep_id_in
-    from leverbook.reports.stage import stage_folder
+    from leverbook.hardware.partitions import Sweep, close_abandoned, sweep_id_in
+    from leverbook.stage import stage_folder
 
     parameters = options.parameters("sweep", **flags)
     folder = stage_folder("sweep", parameters.get("out"))

@@ -1,16 +1,19 @@
 """Claims about where a job's time goes, and their ranking."""
 
-from leverbook.diagnosis.changes import Side, compare_runs, unlike_sides
+from leverbook.diagnosis.changes import UNPROFILED, Comparison, Side, compare_runs, unlike_sides
 from leverbook.diagnosis.claims import Claim, diagnose, rank_claims
 from leverbook.diagnosis.correlation import correlate
 from leverbook.diagnosis.sample import sample_telemetry
 from leverbook.diagnosis.telemetry import TelemetryLimits, telemetry_basis, telemetry_claims
 from leverbook.diagnosis.traces import claim_basis, sample_result, trace_claims
-from leverbook.diagnosis.witnesses import compare_witnesses
+from leverbook.diagnosis.witnesses import Statement, compare_witnesses
 
 __all__ = [
+    "UNPROFILED",
     "Claim",
+    "Comparison",
     "Side",
+    "Statement",
     "TelemetryLimits",
     "claim_basis",
     "compare_runs",

@@ -8,11 +8,16 @@ from statistics import fmean
 import pandas as pd
 
 from leverbook.errors import InputError
-from leverbook.traces import Recording, match_collectives, roofline_table
-from leverbook.traces.activity import IDLE_KINDS, KINDS
-from leverbook.traces.categories import portable_name
-from leverbook.traces.overview import stacked
-from leverbook.traces.ranks import waiting_shares
+from leverbook.traces import (
+    IDLE_KINDS,
+    KINDS,
+    Recording,
+    match_collectives,
+    portable_name,
+    roofline_table,
+    stacked,
+    waiting_shares,
+)
 
 # The part of a timed step that its profiled steps do not show.
 UNPROFILED = "unprofiled"

@@ -10,15 +10,20 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from leverbook.telemetry.counters import Counters, counter_rates
-from leverbook.telemetry.job import Device, Telemetry
-from leverbook.telemetry.series import Floats, Window, device_name, listing, short_host
-from leverbook.telemetry.sources.names import UNNAMED_HOST
-from leverbook.telemetry.usage import levels
-from leverbook.traces import load_trace
-from leverbook.traces.intervals import Intervals, bounds
-from leverbook.traces.model import is_kind
-from leverbook.traces.summary import Summary
+from leverbook.telemetry import (
+    Counters,
+    Device,
+    Floats,
+    Telemetry,
+    Window,
+    counter_rates,
+    device_name,
+    levels,
+    listing,
+    short_host,
+)
+from leverbook.telemetry.sources import UNNAMED_HOST
+from leverbook.traces import Intervals, Summary, bounds, is_kind, load_trace
 
 FEWEST_WINDOWS = 3
 MOST_WINDOWS = 200

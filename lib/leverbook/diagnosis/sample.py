@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from pathlib import Path
 
 import numpy as np
 
-from leverbook.telemetry import synthetic
-from leverbook.telemetry.series import Floats
+from leverbook.telemetry import Exported, Floats, SyntheticJob, json_lines
 from leverbook.telemetry.sources import write_export
-from leverbook.traces import load_trace, sample_folder
-from leverbook.traces.intervals import Intervals
+from leverbook.traces import Intervals, load_trace, sample_folder
 
 INTERVAL_S = 0.1
 BEFORE_TRACE_S = 3
@@ -22,15 +21,15 @@ _GEMM_TFLOPS, _IDLE_W, _GEMM_W, _OTHER_W = 575, 150, 740, 480
 def sample_telemetry() -> Path:
     """Return the export that goes with the sample's traces, writing it on first use."""
     folder = sample_folder()
-    code = b"".join(Path(path).read_bytes() for path in (__file__, synthetic.__file__))
+    code = b"".join(Path(path).read_bytes() for path in (__file__, inspect.getfile(SyntheticJob)))
     name = f"{folder.name}-synthetic-{hashlib.sha256(code).hexdigest()[:8]}.jsonl.gz"
     if not (target := folder.with_name(name)).exists():
         series = [s for path in sorted(folder.glob("rank-*")) for s in _of_rank(path)]
-        write_export(synthetic.json_lines(series), target, "the sample")
+        write_export(json_lines(series), target, "the sample")
     return target
 
 
-def _of_rank(path: Path) -> list[synthetic.Exported]:
+def _of_rank(path: Path) -> list[Exported]:
     trace = load_trace(path)
     kernels = trace.gpu[trace.gpu.kind != "transfer"]
     step_ends = kernels.end_ns[kernels.name.str.contains("Adam")]
@@ -49,7 +48,7 @@ def _of_rank(path: Path) -> list[synthetic.Exported]:
     busy = share(Intervals.of(kernels))
     gemm = share(Intervals.of(kernels, kernels.name.str.startswith("Cijk").to_numpy(bool)))
     card = str(trace.gpu.device.iloc[0])
-    job = synthetic.SyntheticJob(
+    job = SyntheticJob(
         hosts=[str(trace.host_name)],
         gpus=1,
         job="synthetic-sample",

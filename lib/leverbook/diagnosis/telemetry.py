@@ -9,8 +9,7 @@ from typing import Any
 import pandas as pd
 
 from leverbook.diagnosis.claims import Claim
-from leverbook.telemetry import Telemetry
-from leverbook.telemetry.series import listing
+from leverbook.telemetry import Telemetry, listing
 from leverbook.traces import Recording
 
 EVIDENCE_ROWS = 4

@@ -11,8 +11,9 @@ from leverbook.diagnosis import advice
 from leverbook.diagnosis.claims import Claim, rank_claims
 from leverbook.files import plain
 from leverbook.hardware import Gpu
-from leverbook.telemetry.series import listing
+from leverbook.telemetry import listing
 from leverbook.traces import (
+    IDLE_KINDS,
     Recording,
     collective_table,
     find_straggler,
@@ -23,9 +24,8 @@ from leverbook.traces import (
     read_recording,
     roofline_table,
     sample_folder,
+    waiting_shares,
 )
-from leverbook.traces.activity import IDLE_KINDS
-from leverbook.traces.ranks import waiting_shares
 
 EVIDENCE_ROWS = 3
 _DOING = {

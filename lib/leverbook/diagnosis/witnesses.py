@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from leverbook.diagnosis.claims import HEALTHY_BELOW, Claim
-from leverbook.telemetry.series import short_host
+from leverbook.telemetry import short_host
 from leverbook.traces import Recording
 
 # A trace's busy share and telemetry's utilization agree when they are this close.

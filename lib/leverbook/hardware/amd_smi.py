@@ -51,7 +51,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Profile:
+class PartitionProfile:
     """A compute-partition mode that a card offers."""
 
     mode: str
@@ -149,13 +149,15 @@ def parse_power_w(text: str) -> dict[int, float | None]:
     return {i: quantity(lookup(row, *paths)) for i, row in rows.items() if i is not None}
 
 
-def parse_profiles(text: str) -> list[Profile]:
+def parse_profiles(text: str) -> list[PartitionProfile]:
     """Return the modes in `partition -a` for one card: none without root."""
-    profiles: dict[str, Profile] = {}
+    profiles: dict[str, PartitionProfile] = {}
     for row in parse_rows(text):
         if mode := _mode(row.get("accelerator_type")):
             caps = tuple(re.findall(r"NPS\d+", str(row.get("memory_partition_caps"))))
-            profiles.setdefault(mode, Profile(mode, _whole(row.get("num_partitions")), caps))
+            profiles.setdefault(
+                mode, PartitionProfile(mode, _whole(row.get("num_partitions")), caps)
+            )
     return list(profiles.values())
 
 

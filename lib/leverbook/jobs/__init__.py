@@ -1,14 +1,15 @@
 """Run a workload on SLURM or this machine, and read the folder that it leaves."""
 
 from leverbook.jobs.allocation import Allocation, NodeOutput, allocate
-from leverbook.jobs.failures import Failure
-from leverbook.jobs.holding import AllocationError
+from leverbook.jobs.drafting import draft_site
+from leverbook.jobs.job_monitor import AllocationError
 from leverbook.jobs.launching import batch_script, launch, unfinished_folder
-from leverbook.jobs.runs import Run, is_run, read_run
 from leverbook.jobs.scaling import scaled_workloads, scaling_kind, scaling_table
 from leverbook.jobs.site import Site, load_site
-from leverbook.jobs.survey import Survey
+from leverbook.jobs.slurm import collect_hosts
+from leverbook.jobs.survey import Survey, site_limits
 from leverbook.jobs.workload import Workload, example_workload, load_workload
+from leverbook.runs import Failure, Run, is_run, read_run
 
 __all__ = [
     "Allocation",
@@ -21,6 +22,8 @@ __all__ = [
     "Workload",
     "allocate",
     "batch_script",
+    "collect_hosts",
+    "draft_site",
     "example_workload",
     "is_run",
     "launch",
@@ -30,5 +33,6 @@ __all__ = [
     "scaled_workloads",
     "scaling_kind",
     "scaling_table",
+    "site_limits",
     "unfinished_folder",
 ]

@@ -15,15 +15,15 @@ from typing import Any, Self
 from leverbook.errors import InputError
 from leverbook.files import PathLike, write_text
 from leverbook.jobs import manifest, preflight, requests, slurm
-from leverbook.jobs.companions import RunPlan
-from leverbook.jobs.failures import INTERRUPTED, Failure
-from leverbook.jobs.holding import AllocationError, Holding
+from leverbook.jobs.failures import INTERRUPTED
+from leverbook.jobs.job_monitor import AllocationError, Holding
 from leverbook.jobs.manifest import UNFINISHED, read_outcome
-from leverbook.jobs.runs import Run, is_run, read_run
 from leverbook.jobs.script import Need
+from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.slurm import JobStatus
 from leverbook.jobs.workload import Workload
+from leverbook.runs import Failure, Run, is_run, read_run
 
 Tell = Callable[[str], object]
 

@@ -14,7 +14,7 @@ import jinja2
 from leverbook.errors import InputError
 from leverbook.files import shipped
 from leverbook.jobs import slurm
-from leverbook.jobs.durations import clock
+from leverbook.text.durations import clock
 
 # With none of these, sinfo would search the network for a controller that is not there.
 _SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER")

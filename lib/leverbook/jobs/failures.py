@@ -5,21 +5,19 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from leverbook.jobs.durations import clock, seconds
-from leverbook.jobs.evidence import ran_hook
 from leverbook.jobs.slurm import JobStatus, collect_hosts
 from leverbook.onnode.container import CONTAINER_SETUP_FAILED
 from leverbook.onnode.inject import OUR_FAULT
 from leverbook.onnode.records import scrub
+from leverbook.runs import Blame, Failure, ran_hook
+from leverbook.text.durations import clock, seconds
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    from leverbook.runs import Run
 
-Blame = Literal["workload", "node", "scheduler", "site", "instrumentation", "refused"]
 TAIL_BYTES = 1 << 16
 EXCERPT_LINES = 40
 _OUT_OF_MEMORY = re.compile(
@@ -51,15 +49,6 @@ _BY_STATE: dict[str, tuple[Blame, str, str]] = {
     "BOOT_FAIL": ("node", "node_failure", "A node of the job failed to boot."),
     "OUT_OF_MEMORY": ("workload", "out_of_memory", "The job ran out of host memory."),
 }
-
-
-@dataclass(frozen=True)
-class Failure:
-    blame: Blame
-    cause: str
-    message: str
-    nodes: list[str] = field(default_factory=list)
-    excerpt: str = ""
 
 
 INTERRUPTED = Failure("scheduler", "interrupted", "You interrupted it, and the job was cancelled.")

@@ -14,13 +14,13 @@ from leverbook.errors import InputError
 from leverbook.files import PathLike
 from leverbook.jobs import manifest, preflight, requests
 from leverbook.jobs.allocation import Allocation, Tell, quiet
-from leverbook.jobs.companions import RunPlan
 from leverbook.jobs.manifest import UNFINISHED
-from leverbook.jobs.runs import MANIFEST, Run, is_run, read_run
 from leverbook.jobs.script import Need, render_script
+from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
 from leverbook.onnode.records import public_script
+from leverbook.runs import MANIFEST, Run, is_run, read_run
 
 # Long enough for the kernel of a launcher that was killed to notice and leave.
 LOCK_SECONDS = 8

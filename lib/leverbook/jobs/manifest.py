@@ -15,14 +15,15 @@ from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.files import plain, write_json
-from leverbook.jobs import companions, placeholders, preflight, requests
-from leverbook.jobs.companions import RunPlan
-from leverbook.jobs.failures import Failure, judge
+from leverbook.jobs import collectors, platform_record, preflight, requests
+from leverbook.jobs.failures import judge
 from leverbook.jobs.interpreter import own_program
-from leverbook.jobs.runs import MANIFEST, Run, find_script_traces
+from leverbook.jobs.sidecars import Companion, RunPlan
 from leverbook.jobs.slurm import JobStatus
 from leverbook.jobs.workload import check_workload
 from leverbook.onnode.records import public_command, public_values
+from leverbook.runs import MANIFEST, Failure, Run, find_script_traces
+from leverbook.text import placeholders
 
 FORMAT = 1
 UNFINISHED = "UNFINISHED"
@@ -44,7 +45,7 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
     check_workload(workload)
     preflight.check_location(plan.folder)
     preflight.check_ranks(plan)
-    escorts = companions.plan_companions(plan)
+    escorts = plan_companions(plan)
     request = requests.run_request(plan, escorts)
     warnings = [*_choose_program(plan, request), *preflight.advice(plan, request)]
     preflight.check_files(plan, request)
@@ -159,7 +160,11 @@ def close_run(
         message["warning"] for message in outcome.get("messages", []) if "warning" in message
     ]
     if started:
-        warnings += [*([] if failure else _shortfalls(run)), *companions.collect(run)]
+        warnings += [
+            *([] if failure else _shortfalls(run)),
+            *platform_record.collect(run),
+            *collectors.collect(run),
+        ]
     manifest["warnings"] = list(dict.fromkeys([*manifest["warnings"], *warnings]))
     write_json(folder / MANIFEST, manifest)
     return Run(folder, manifest)
@@ -212,3 +217,7 @@ def _shortfalls(run: Run) -> list[str]:
     if has_gpu and run.manifest["back_end"] == "local" and "gpu" not in trainers[0].seen:
         warnings.append("This machine has a GPU, and the script trained on the CPU.")
     return warnings
+
+
+def plan_companions(plan: RunPlan) -> list[Companion]:
+    return [*platform_record.companions(plan), *collectors.companions(plan)]

@@ -11,14 +11,15 @@ from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.hardware.nodes import read_exclude
-from leverbook.jobs import placeholders, slurm
+from leverbook.jobs import slurm
 from leverbook.jobs.backends import choose_kind
-from leverbook.jobs.companions import RunPlan
-from leverbook.jobs.durations import clock, seconds
 from leverbook.jobs.script import Need
+from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
-from leverbook.jobs.workload import Profile, Workload
+from leverbook.jobs.workload import ProfilerSettings, Workload
 from leverbook.schema import suggest
+from leverbook.text import placeholders
+from leverbook.text.durations import clock, seconds
 
 
 def need_of(
@@ -97,7 +98,7 @@ def check_ranks(plan: RunPlan) -> None:
         )
     if workload.uses_torchrun:
         _check_torchrun_nodes(plan)
-    ranks = workload.profile.ranks if isinstance(workload.profile, Profile) else None
+    ranks = workload.profile.ranks if isinstance(workload.profile, ProfilerSettings) else None
     if isinstance(ranks, list) and not workload.uses_torchrun:
         for rank in ranks:
             if not 0 <= rank < workload.ranks:

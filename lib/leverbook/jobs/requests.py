@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from leverbook.errors import InputError
-from leverbook.jobs import placeholders
-from leverbook.jobs.companions import Companion, RunPlan
-from leverbook.jobs.durations import seconds
+from leverbook.jobs.sidecars import Companion, RunPlan
 from leverbook.jobs.site import Site, split_flags
-from leverbook.jobs.workload import Profile, Workload
+from leverbook.jobs.workload import ProfilerSettings, Workload
 from leverbook.onnode.records import public_command, public_values, secrets_of
+from leverbook.runs import SETTLING_STEPS
+from leverbook.text import placeholders
+from leverbook.text.durations import seconds
 
 PROFILED_RANKS = 8
-# After a profile, while its ranks write their traces and the others wait.
-SETTLING_STEPS = 1
 
 
 def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
@@ -29,7 +28,11 @@ def schedule(workload: Workload, profile: bool) -> dict[str, Any]:
     timed_after, count = max(1, workload.warmup_steps), workload.steps
     profiled, last = None, 0
     if profile and not workload.traces:
-        wanted = workload.profile if isinstance(workload.profile, Profile) else Profile()
+        wanted = (
+            workload.profile
+            if isinstance(workload.profile, ProfilerSettings)
+            else ProfilerSettings()
+        )
         # Last where the run's length is known, so that nothing of it is left in the timed steps.
         first = wanted.first_step or max(3, timed_after + (count + 2 if count else 1))
         last = first + wanted.steps - 1

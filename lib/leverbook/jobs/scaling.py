@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 from leverbook.errors import InputError
 from leverbook.jobs import preflight
-from leverbook.jobs.runs import Run
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
+from leverbook.runs import Run
 from leverbook.schema import convert, suggest
 
 if TYPE_CHECKING:

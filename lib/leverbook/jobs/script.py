@@ -18,10 +18,10 @@ import jinja2
 from leverbook import onnode
 from leverbook.files import shipped
 from leverbook.jobs.backends import Kind, own_allocation
-from leverbook.jobs.durations import clock, seconds
 from leverbook.jobs.site import Site, split_flags
 from leverbook.jobs.slurm import collect_hosts, expand_hosts
 from leverbook.jobs.workload import Workload
+from leverbook.text.durations import clock, seconds
 
 IDLE_SECONDS = 600
 

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike
-from leverbook.jobs import placeholders
-from leverbook.jobs.durations import check_duration
 from leverbook.jobs.workload import FORMAT, read_keys
 from leverbook.schema import convert
+from leverbook.text import placeholders
+from leverbook.text.durations import check_duration
 
 _NAME = r"[\w.,:+@/=-]+"
 _GRAMMARS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import hostlist
 
 from leverbook.errors import InputError
-from leverbook.jobs.durations import seconds
+from leverbook.text.durations import seconds
 
 COMMAND_SECONDS = 120
 TERMINAL_STATES = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY"}

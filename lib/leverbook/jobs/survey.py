@@ -13,16 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from leverbook.errors import InputError
 from leverbook.files import write_json
-from leverbook.hardware.health.isolate import isolate
-from leverbook.hardware.health.limits import Limits
-from leverbook.hardware.health.readings import Reading
-from leverbook.hardware.nodes import Platform, read_exclude, read_platform
-from leverbook.hardware.nodes.exclude import expand_hosts
+from leverbook.hardware.health import Limits, Reading, isolate
+from leverbook.hardware.nodes import Platform, expand_hosts, read_exclude, read_platform
 from leverbook.jobs import slurm
 from leverbook.jobs.allocation import Allocation, NodeOutput, allocate, quiet
 from leverbook.jobs.backends import choose_kind, own_allocation
-from leverbook.jobs.companions import Companion, RunPlan
-from leverbook.jobs.holding import AllocationError
+from leverbook.jobs.job_monitor import AllocationError
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
 from leverbook.onnode.probe import MARK
@@ -30,29 +26,13 @@ from leverbook.onnode.probe_torch import GPU_TIMEOUT_S, IMPORT_TIMEOUT_S
 from leverbook.schema import convert
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    pass
 
 # Enough for a start-up fault to be isolated; a healthy job ends in about a minute.
 JOB_SECONDS = 1800
 STEP_TIMEOUT_S = IMPORT_TIMEOUT_S + GPU_TIMEOUT_S + 30
 QUICK_STEP_TIMEOUT_S = 60
 MAX_DEFAULT_NODES = 16
-
-
-def companions(plan: RunPlan) -> list[Companion]:
-    """Capture each node around the run, and refuse a run in the wrong partition mode."""
-    folder = plan.folder / "platform"
-    start, end = (plan.onnode("platform_capture", folder, moment) for moment in ("start", "end"))
-    found = [Companion("platform", before=[start], after=[end])]
-    if mode := plan.workload.partition_mode:
-        check = plan.onnode("platform_mode", folder, mode)
-        found.append(Companion("partition-mode", before=[check], required=True))
-    return found
-
-
-def collect(run: Run) -> list[str]:
-    """Return the alerts about a finished run's nodes."""
-    return read_platform(run.folder).alerts()
 
 
 def site_limits(site: Site) -> Limits:

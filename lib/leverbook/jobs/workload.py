@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, shipped
-from leverbook.jobs import placeholders
-from leverbook.jobs.durations import check_duration
-from leverbook.jobs.logs import compile_pattern
+from leverbook.runs import compile_pattern
 from leverbook.schema import convert, read_yaml, suggest
+from leverbook.text import placeholders
+from leverbook.text.durations import check_duration
 
 FORMAT = 1
 _SHELL_OPERATORS = ("&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>")
@@ -24,7 +24,7 @@ _TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 @dataclass(frozen=True)
-class Profile:
+class ProfilerSettings:
     steps: int = 3
     first_step: int | None = None
     ranks: list[int] | Literal["all"] | None = None
@@ -43,7 +43,7 @@ class Workload:
     steps_per_epoch: str | None = None
     warmup_steps: int = 5
     steps: int | None = None
-    profile: Profile | bool = field(default_factory=Profile)
+    profile: ProfilerSettings | bool = field(default_factory=ProfilerSettings)
     log_pattern: str | None = None
     traces: str | None = None
     time: str | None = None
@@ -177,7 +177,9 @@ def _unbraced(value: Any) -> Any:
 
 def check_workload(workload: Workload) -> None:
     source = workload.path
-    profile = workload.profile if isinstance(workload.profile, Profile) else Profile()
+    profile = (
+        workload.profile if isinstance(workload.profile, ProfilerSettings) else ProfilerSettings()
+    )
     for key, value, least in [
         ("nodes", workload.nodes, 1),
         ("ranks_per_node", workload.ranks_per_node, 1),

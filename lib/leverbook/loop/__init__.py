@@ -1,20 +1,48 @@
 """The optimizer: levers, the picker, the decision rule and the ledger."""
 
-from leverbook.loop.decision import decide
-from leverbook.loop.history import Budget
-from leverbook.loop.opening import open_campaign, reopen_campaign
-from leverbook.loop.records import caveats, conclusion, result_fields, winning_yaml, write_lessons
-from leverbook.loop.trial import Rule
+from leverbook.loop.decision import Decision, decide
+from leverbook.loop.final_checks import Finale, plan_final_checks
+from leverbook.loop.folders import UNREPORTED, campaign_folder
+from leverbook.loop.history import Budget, History, Iteration
+from leverbook.loop.ledger import lock_campaign
+from leverbook.loop.measurement import FOM_LABELS, Measurement, Profile
+from leverbook.loop.picker import Candidate
+from leverbook.loop.records import (
+    caveats,
+    conclusion,
+    result_fields,
+    standing,
+    winning_yaml,
+    write_lessons,
+)
+from leverbook.loop.start import open_campaign, reopen_campaign
+from leverbook.loop.trial import Rule, Trial, format_interval, format_ratio
 
 __all__ = [
+    "FOM_LABELS",
+    "UNREPORTED",
     "Budget",
+    "Candidate",
+    "Decision",
+    "Finale",
+    "History",
+    "Iteration",
+    "Measurement",
+    "Profile",
     "Rule",
+    "Trial",
+    "campaign_folder",
     "caveats",
     "conclusion",
     "decide",
+    "format_interval",
+    "format_ratio",
+    "lock_campaign",
     "open_campaign",
+    "plan_final_checks",
     "reopen_campaign",
     "result_fields",
+    "standing",
     "winning_yaml",
     "write_lessons",
 ]

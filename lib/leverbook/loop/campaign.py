@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from leverbook.errors import InputError
 from leverbook.loop.decision import FIRST_LOOK
-from leverbook.loop.finale import Finale, final_checks, most_final_runs
+from leverbook.loop.final_checks import Finale, most_final_runs, plan_final_checks
 from leverbook.loop.history import History, Iteration, Stop
 from leverbook.loop.levers import Configuration, Lever
 from leverbook.loop.measurement import Measurement, Profile
+from leverbook.loop.pairs import HOW_TO_EXTEND, Runner
 from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_barred
-from leverbook.loop.runs import HOW_TO_EXTEND, Runner
 from leverbook.loop.trial import Outcome, Trial, no_figure
 from leverbook.loop.workspace import Watch
 
@@ -146,7 +146,7 @@ class Campaign:
 
     @property
     def finale(self) -> Finale:
-        return final_checks(self.history)
+        return plan_final_checks(self.history)
 
     def close(self) -> None:
         """Give back the lock."""

@@ -33,7 +33,7 @@ def find_campaign(workload: str, site: str | None) -> Path:
 
 def campaign_folder(workload: str | None, site: str | None, out: str | None, fresh: bool) -> Path:
     """Create and return `out`, or else the workload's unfinished campaign's, or a new one."""
-    from leverbook.reports.stage import stage_folder
+    from leverbook.stage import stage_folder
 
     if workload and not out:
         folder = find_campaign(workload, site)

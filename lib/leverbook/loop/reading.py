@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from leverbook.hardware import identify_gpu
 from leverbook.hardware.nodes import read_platform
-from leverbook.hardware.peaks import identify_gpu
 from leverbook.jobs import Run
 from leverbook.loop.levers import Configuration
 from leverbook.loop.loader import batch_fill, epoch_samples, prefetched_share, samples_drawn

@@ -12,7 +12,7 @@ import yaml
 
 from leverbook.errors import Exit
 from leverbook.files import write_text
-from leverbook.loop.finale import Finale, final_checks
+from leverbook.loop.final_checks import Finale, plan_final_checks
 from leverbook.loop.history import History, Iteration
 from leverbook.loop.levers import Finding, Lever, Status, merge_catalogs, write_catalog
 from leverbook.loop.measurement import FOM_LABELS
@@ -52,7 +52,10 @@ def standing(step: Iteration, finale: Finale) -> Standing:
 
 def conclusion(history: History) -> str:
     """Say in a sentence what the campaign has shown."""
-    finale, tried = final_checks(history), sum(bool(step.outcome) for step in history.iterations)
+    finale, tried = (
+        plan_final_checks(history),
+        sum(bool(step.outcome) for step in history.iterations),
+    )
     if speedup := finale.speedup:
         return (
             f"{_METRIC_NAMES[history.rule.metric]} improved by "
@@ -69,7 +72,7 @@ def conclusion(history: History) -> str:
 
 def result_fields(history: History, is_told: bool) -> dict[str, Any]:
     """Return the fields of `result.json`. Until the story `is_told`, a campaign is running."""
-    finale, stop = final_checks(history), history.stop
+    finale, stop = plan_final_checks(history), history.stop
     state = "running" if not (is_told and stop) else stop.state
     if state == "finished" and finale.pending:
         state = "paused"
@@ -95,7 +98,7 @@ def result_fields(history: History, is_told: bool) -> dict[str, Any]:
 
 def caveats(history: History) -> list[str]:
     """Return what a reader should know before trusting the result."""
-    finale = final_checks(history)
+    finale = plan_final_checks(history)
     found = [profile.problem for profile in history.profiles if profile.problem]
     if not history.setup.workload:
         found.append("This campaign is a simulation: its runs and figures are made up.")
@@ -123,7 +126,7 @@ def caveats(history: History) -> list[str]:
 
 def winning_yaml(history: History) -> str | None:
     """Return the keys of the workload file that the confirmed levers change, each in full."""
-    winner, written = final_checks(history).winner, history.setup.written
+    winner, written = plan_final_checks(history).winner, history.setup.written
     if not winner.levers:
         return None
     hooks = [*written.hooks, *winner.hooks]
@@ -155,7 +158,7 @@ def write_foms(folder: Path, history: History) -> None:
 
 def write_lessons(folder: Path, history: History) -> None:
     """Write the catalog with what was learned of each lever, and the nodes to avoid."""
-    finale = final_checks(history)
+    finale = plan_final_checks(history)
     learned = [_learned(step, finale, history) for step in history.iterations]
     write_catalog(folder / "learned.yaml", merge_catalogs(history.setup.catalog, learned))
     if history.bad_nodes:

@@ -14,7 +14,7 @@ from leverbook.loop.history import History, Setup
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration, Lever
 from leverbook.loop.measurement import Bench, Claim, Measurement, Profile
-from leverbook.loop.runs import Book, Runner
+from leverbook.loop.pairs import Book, Runner
 from leverbook.loop.stack import Stack
 
 _STEPS, _SAMPLES_PER_STEP, _STEP_TIME_S, _POWER_W = 40, 256, 0.5, 4800

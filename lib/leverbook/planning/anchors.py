@@ -20,13 +20,13 @@ from leverbook.planning.calibration import MODELS, Calibration, calibrate_on
 from leverbook.planning.exports import MEGATRON_VARIABLE, PRIMUS_VARIABLE
 from leverbook.planning.job import FRAMEWORK, Job
 from leverbook.planning.projection import read_measurements
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import Shape
 from leverbook.planning.tables import COLUMNS
 from leverbook.schema import convert
 
 if TYPE_CHECKING:
-    from leverbook.jobs import Run
+    from leverbook.runs import Run
 
 _MEASURED = {"status", "step_time_s", "peak_mem_gb"}
 _LABELS = {
@@ -134,7 +134,7 @@ def _like_job(job: Job, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run_folders(path: Path, job: Job, warnings: list[str]) -> pd.DataFrame:
-    from leverbook.jobs import is_run, read_run
+    from leverbook.runs import is_run, read_run
 
     rows, left_out = [], []
     for folder in filter(is_run, [path, *sorted(path.glob("*/")), *sorted(path.glob("*/*/"))]):

@@ -17,7 +17,7 @@ from scipy.special import log_ndtr
 from leverbook.planning.constants import ABOUT, MEMORY_CONSTANTS, TIME_CONSTANTS, Constants
 from leverbook.planning.layer_time import layer_time
 from leverbook.planning.memory import layer_activations, peak_memory
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.step_time import step_time
 
 Misfit = Callable[[Constants], np.ndarray]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from leverbook.planning.constants import Constants
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 
 # The part of the shorter phase of a hierarchical collective that pipelining does not hide.
 UNPIPELINED = 0.1

@@ -11,7 +11,7 @@ import numpy as np
 
 from leverbook.planning.collectives import all_gather, all_to_all, exposed, send
 from leverbook.planning.constants import Constants
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import (
     key_value_width,
     keys_per_query,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from leverbook.planning.constants import Constants
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import (
     dense_layer_parameters,
     key_value_width,

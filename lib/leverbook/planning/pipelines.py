@@ -7,7 +7,7 @@ import pandas as pd
 
 from leverbook.planning.constants import Constants
 from leverbook.planning.layouts import chunk_layers
-from leverbook.planning.runs import Runs, chunk_contents
+from leverbook.planning.run_arrays import Runs, chunk_contents
 from leverbook.planning.simulation import Timeline, simulate_pipeline
 from leverbook.planning.step_time import step_parts, work_of
 

@@ -17,7 +17,7 @@ from leverbook.planning.calibration import (
 )
 from leverbook.planning.clusters import Cluster
 from leverbook.planning.memory import peak_memory
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import flops_per_token
 from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import complete

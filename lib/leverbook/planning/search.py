@@ -16,7 +16,7 @@ from leverbook.planning.layouts import AXES, SCHEDULES, V_SCHEDULES, Layout, des
 from leverbook.planning.memory import peak_memory, stage_memory
 from leverbook.planning.pipelines import simulated_parts, simulated_timeline
 from leverbook.planning.projection import estimate
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.space import batches, broken_by, legal_layouts, read_pins
 from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import COLUMNS

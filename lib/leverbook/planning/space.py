@@ -22,7 +22,7 @@ from leverbook.planning.layouts import (
     Layout,
     broken_rules,
 )
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import MAX_WIDTH, count_parameters
 from leverbook.schema import convert, suggest
 

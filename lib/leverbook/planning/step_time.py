@@ -11,7 +11,7 @@ from leverbook.planning.collectives import all_gather, exposed, send
 from leverbook.planning.constants import Constants
 from leverbook.planning.layer_time import Parts, head_time, layer_time
 from leverbook.planning.layouts import SPLIT_SCHEDULES
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 
 PARTS = (
     *("matmul", "attention", "elementwise", "recompute", "host"),

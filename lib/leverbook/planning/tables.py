@@ -10,7 +10,7 @@ import pandas as pd
 from leverbook.errors import InputError
 from leverbook.planning.clusters import Cluster, preset_cluster
 from leverbook.planning.layouts import RECOMPUTE, SCHEDULES, V_SCHEDULES, broken_rules
-from leverbook.planning.runs import Runs
+from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import MAX_LAYERS, MAX_WIDTH, Shape
 
 COLUMNS = [

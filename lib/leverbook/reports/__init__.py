@@ -1,10 +1,8 @@
 """What every notebook uses: its parameters, its folder, and ways to show a result."""
 
-from leverbook.reports import _startup  # noqa: F401
 from leverbook.reports.display import (
     alert,
     headline,
-    progress,
     say,
     show_chart,
     show_code,
@@ -13,8 +11,7 @@ from leverbook.reports.display import (
     show_table,
     tiles,
 )
-from leverbook.reports.parameters import check_parameters
-from leverbook.reports.stage import Stage
+from leverbook.stage import Stage, check_parameters, progress
 
 __all__ = [
     "Stage",

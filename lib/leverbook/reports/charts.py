@@ -7,7 +7,7 @@ from typing import Any
 import altair as alt
 
 from leverbook.files import plain
-from leverbook.reports.display import CHART_TYPE
+from leverbook.stage import CHART_TYPE
 
 __all__ = ["BAD", "GOOD", "MUTED", "PALETTE", "WARN", "WIDTH", "alt", "chart_spec"]
 

@@ -3,38 +3,34 @@
 from __future__ import annotations
 
 import math
-import re
-import sys
 from collections.abc import Iterable, Mapping
 from html import escape
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
+from leverbook.stage import CHART_TYPE, show_bundle, show_html
+
 if TYPE_CHECKING:
     import pandas as pd
 
 Tone = Literal["good", "warn", "bad", "neutral"]
 
-# JupyterLab draws this type offline, and nbformat accepts an object only under "+json".
-CHART_TYPE = "application/vnd.vegalite.v5+json"
 LONG_TEXT_CHARS = 110
 UNKNOWN = "–"
-# Marks that would turn the rest of a sentence around.
-_DIRECTION_MARKS = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
 def say(*sentences: str) -> None:
     """Show a paragraph."""
     if text := " ".join(filter(None, sentences)):
-        _publish(f"<p>{escape(text)}</p>", text)
+        show_html(f"<p>{escape(text)}</p>", text)
 
 
 def alert(*sentences: str, tone: Tone = "warn") -> None:
     """Show each sentence as a notice. With none, show nothing."""
     if sentences:
         notices = (f'<p class="lb-alert lb-{tone}">{escape(text)}</p>' for text in sentences)
-        _publish("".join(notices), "\n".join(sentences))
+        show_html("".join(notices), "\n".join(sentences))
 
 
 def headline(
@@ -42,7 +38,7 @@ def headline(
 ) -> None:
     """Show a stage's answer. A point is a sentence, or a bold lead and the text after it."""
     pairs = _pairs(points)
-    _publish(
+    show_html(
         f'<div class="lb-headline lb-{tone}"><h2>{escape(answer)}</h2>{_bullets(pairs)}</div>',
         "\n".join([answer, *(f"- {lead} {text}" for lead, text in pairs)]),
     )
@@ -55,24 +51,24 @@ def tiles(figures: Mapping[str, str | None]) -> None:
         f"<div><b>{escape(value)}</b> <span>{escape(label)}</span></div>"
         for label, value in known.items()
     )
-    _publish(f'<div class="lb-tiles">{cells}</div>', str(known))
+    show_html(f'<div class="lb-tiles">{cells}</div>', str(known))
 
 
 def show_code(text: str, title: str | None = None) -> None:
     """Show preformatted text, folded under `title` if one is given."""
-    _publish(_folded(f"<pre>{escape(text)}</pre>", title), text)
+    show_html(_folded(f"<pre>{escape(text)}</pre>", title), text)
 
 
 def show_list(title: str, items: Iterable[str | tuple[str, str]]) -> None:
     """Show points, as `headline` takes them, folded under a title; nothing if there are none."""
     if points := _pairs(items):
-        _publish(_folded(_bullets(points), title), "\n".join(map(" ".join, points)))
+        show_html(_folded(_bullets(points), title), "\n".join(map(" ".join, points)))
 
 
 def show_links(links: Mapping[str, str]) -> None:
     """Show labelled links to files, given relative to the report."""
     anchors = (f'<a href="./{quote(path)}">{escape(label)}</a>' for label, path in links.items())
-    _publish(f"<p>{' · '.join(anchors)}</p>", "\n".join(links.values()))
+    show_html(f"<p>{' · '.join(anchors)}</p>", "\n".join(links.values()))
 
 
 def show_table(
@@ -105,7 +101,7 @@ def show_table(
     html = f'<div class="lb-table">{html}</div>'
     if len(table) > limit:
         html += f'<p class="lb-note">The first {limit:,} of {len(table):,} rows.</p>'
-    _publish(_folded(html, title), f"A table of {len(table):,} rows")
+    show_html(_folded(html, title), f"A table of {len(table):,} rows")
 
 
 def show_chart(chart: Any) -> None:
@@ -113,24 +109,9 @@ def show_chart(chart: Any) -> None:
     if chart is not None:
         from leverbook.reports.charts import chart_spec
 
-        _display(
+        show_bundle(
             {CHART_TYPE: chart_spec(chart), "text/plain": "A chart; trust the notebook to see it"}
         )
-
-
-def progress(message: str) -> None:
-    """Tell the person waiting what is happening. Reports leave this out."""
-    print(message, file=sys.stderr, flush=True)
-
-
-def glue(name: str, value: Any) -> None:
-    """Store a JSON value as a scrap, without the seconds that importing scrapbook takes."""
-    encoder = "text" if isinstance(value, str) else "json"
-    scrap = {"name": name, "data": value, "encoder": encoder, "version": 1}
-    _display(
-        {f"application/scrapbook.scrap.{encoder}+json": scrap},
-        {"scrapbook": {"name": name, "data": True, "display": False}},
-    )
 
 
 def format_number(value: float) -> str:
@@ -172,16 +153,3 @@ def _bullets(pairs: list[tuple[str, str]]) -> str:
 
 def _folded(html: str, title: str | None) -> str:
     return f"<details><summary>{escape(title)}</summary>{html}</details>" if title else html
-
-
-def _publish(html: str, text: str) -> None:
-    html = _DIRECTION_MARKS.sub("\N{REPLACEMENT CHARACTER}", html)
-    # The two classes stop JupyterLab from reading dollar signs as mathematics.
-    wrapped = f'<div class="lb tex2jax_ignore mathjax_ignore">{html}</div>'
-    _display({"text/html": wrapped, "text/plain": text})
-
-
-def _display(bundle: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
-    from IPython.display import display
-
-    display(bundle, metadata=metadata, raw=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from leverbook.hardware.peaks import identify_gpu
+from leverbook.hardware import identify_gpu
 from leverbook.telemetry.job import Device, Telemetry
 from leverbook.telemetry.series import Floats, Series, device_name, listing
 from leverbook.telemetry.totals import Edges, increase, periodic_increase

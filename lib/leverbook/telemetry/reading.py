@@ -17,7 +17,7 @@ from leverbook.telemetry.series import Window, listing
 from leverbook.telemetry.sources import read_series, save_source
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    from leverbook.runs import Run
 
 EXPORT_NAME = "telemetry.jsonl.gz"
 # What `launch` collected, in a run's telemetry folder.

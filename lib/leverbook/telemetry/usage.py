@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from leverbook.hardware.peaks import identify_gpu
+from leverbook.hardware import identify_gpu
 from leverbook.telemetry.job import Device, Telemetry
 from leverbook.telemetry.series import Floats, Series, Window, device_name
 from leverbook.telemetry.totals import Edges, increase, integral

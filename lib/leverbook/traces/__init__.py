@@ -1,6 +1,10 @@
 """PyTorch profiler traces: read them, link GPU work to its cause, and sum it over ranks."""
 
+from leverbook.traces.activity import IDLE_KINDS, KINDS
+from leverbook.traces.categories import portable_name
 from leverbook.traces.export import export_aligned
+from leverbook.traces.intervals import Intervals, bounds
+from leverbook.traces.model import is_kind
 from leverbook.traces.ops import op_summary
 from leverbook.traces.overview import (
     event_table,
@@ -10,6 +14,7 @@ from leverbook.traces.overview import (
     path_table,
     rank_table,
     roofline_table,
+    stacked,
     step_table,
     work_by,
     work_table,
@@ -20,15 +25,23 @@ from leverbook.traces.ranks import (
     find_straggler,
     lateness_table,
     match_collectives,
+    waiting_shares,
 )
 from leverbook.traces.read import read_trace
 from leverbook.traces.recording import Recording, read_recording
-from leverbook.traces.summary import load_trace, summarize
+from leverbook.traces.summary import Summary, load_trace, summarize
 from leverbook.traces.synthetic import sample_folder
 from leverbook.traces.timeline import gpu_timeline
+from leverbook.traces.views import TraceViews
 
 __all__ = [
+    "IDLE_KINDS",
+    "KINDS",
+    "Intervals",
     "Recording",
+    "Summary",
+    "TraceViews",
+    "bounds",
     "clock_offsets",
     "collective_table",
     "event_table",
@@ -36,6 +49,7 @@ __all__ = [
     "find_straggler",
     "gpu_timeline",
     "idle_table",
+    "is_kind",
     "lateness_table",
     "launch_figures",
     "load_trace",
@@ -43,13 +57,16 @@ __all__ = [
     "matrix_tflops",
     "op_summary",
     "path_table",
+    "portable_name",
     "rank_table",
     "read_recording",
     "read_trace",
     "roofline_table",
     "sample_folder",
+    "stacked",
     "step_table",
     "summarize",
+    "waiting_shares",
     "work_by",
     "work_table",
 ]

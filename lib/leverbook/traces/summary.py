@@ -15,7 +15,7 @@ from leverbook.traces import cache
 from leverbook.traces.activity import KINDS, analysis_window, divide_time, time_by_kind
 from leverbook.traces.collectives import find_collectives
 from leverbook.traces.critical import critical_path
-from leverbook.traces.culprits import find_culprits
+from leverbook.traces.idle_causes import find_culprits
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import ENQUEUES_WORK, event_account
 from leverbook.traces.memory import memory_timeline

@@ -37,7 +37,7 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class Profile:
+class TuningProfile:
     name: str
     knobs: dict[str, Knob]
     want: dict[str, list[str]]
@@ -57,7 +57,7 @@ class _ProfileFile:
     synonyms: dict[str, _Synonyms] = field(default_factory=dict)
 
 
-def load_profile(name_or_path: str) -> Profile:
+def load_profile(name_or_path: str) -> TuningProfile:
     """Read one of our profiles by its name, or the user's own by its path."""
     ours = {path.stem: path for path in shipped("parameters", "audit", "profiles").glob("*.yaml")}
     path = ours.get(name_or_path.lower()) or Path(name_or_path).expanduser()
@@ -68,7 +68,9 @@ def load_profile(name_or_path: str) -> Profile:
     file = convert(_read(path), _ProfileFile, str(path))
     if file.extends is None:
         catalog = shipped("parameters", "audit", "knobs.yaml")
-        base = Profile("", convert(_read(catalog)["knobs"], dict[str, Knob], str(catalog)), {})
+        base = TuningProfile(
+            "", convert(_read(catalog)["knobs"], dict[str, Knob], str(catalog)), {}
+        )
     elif file.extends.lower() in ours:
         base = load_profile(file.extends)
     else:
@@ -82,7 +84,9 @@ def load_profile(name_or_path: str) -> Profile:
     }
     if not any(want.values()):
         raise InputError(f"{path}: wants nothing; list knobs under 'want', or add 'extends: os'.")
-    return Profile(path.stem, knobs, {name: values for name, values in want.items() if values})
+    return TuningProfile(
+        path.stem, knobs, {name: values for name, values in want.items() if values}
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from leverbook.errors import Exit
 from leverbook.hardware.audit.bios import Bios, Setting, read_setting
 from leverbook.hardware.audit.effective import EFFECTS, Clocks, Effect, determinism_hint
-from leverbook.hardware.audit.profile import Knob, Profile, folded
+from leverbook.hardware.audit.profile import Knob, TuningProfile, folded
 from leverbook.hardware.nodes import Node, Platform
 from leverbook.hardware.nodes.capture import Unknown
 
@@ -20,7 +20,10 @@ COLUMNS += ["layer", "verdict", "note", "remedy"]
 
 
 def audit_nodes(
-    platform: Platform, profile: Profile, bioses: Mapping[str, Bios], clocks: Mapping[str, Clocks]
+    platform: Platform,
+    profile: TuningProfile,
+    bioses: Mapping[str, Bios],
+    clocks: Mapping[str, Clocks],
 ) -> pd.DataFrame:
     """Return a row for each node and knob. What Linux shows outranks what the BIOS says.
 

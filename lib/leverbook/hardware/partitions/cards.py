@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from leverbook.errors import InputError
-from leverbook.hardware.amd_smi import MODES, AmdSmiError, Profile
+from leverbook.hardware.amd_smi import MODES, AmdSmiError, PartitionProfile
 from leverbook.hardware.partitions import node as commands
 from leverbook.hardware.partitions.node import ModeError, Node, polling
 from leverbook.hardware.peaks import identify_gpu
@@ -29,7 +29,7 @@ class Card:
     memory_mode: str | None
     compute_units: int
     memory_gib: float | None
-    profiles: tuple[Profile, ...]
+    profiles: tuple[PartitionProfile, ...]
 
     def stated_partitions(self, mode: str) -> int | None:
         """Return a mode's partition count, if the card or the mode's name gives it."""

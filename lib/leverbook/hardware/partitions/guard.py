@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from leverbook.errors import InputError
 from leverbook.hardware import guarding
-from leverbook.hardware.partitions.custody import Record, put_back, read_record
 from leverbook.hardware.partitions.node import Node
 from leverbook.hardware.partitions.processes import identify
+from leverbook.hardware.partitions.restore import Record, put_back, read_record
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 from leverbook.environment import users_environment
 from leverbook.errors import InputError
 from leverbook.hardware import amd_smi
-from leverbook.hardware.amd_smi import AmdSmiError, Device, Profile
+from leverbook.hardware.amd_smi import AmdSmiError, Device, PartitionProfile
 from leverbook.hardware.partitions.processes import interrupts_deferred
 from leverbook.hardware.rocminfo import Agent, parse_agents
 
@@ -92,7 +92,7 @@ class Node:
             return next((d for d in amd_smi.parse_devices(text) if d.index == index), None)
         return None
 
-    def profiles(self, card: str) -> list[Profile]:
+    def profiles(self, card: str) -> list[PartitionProfile]:
         """Return the modes that a card offers: none if it takes a privilege that we lack."""
         with suppress(AmdSmiError):
             said = self._read("partition", "-a", "-g", str(self.indices(card)[0]), as_root=True)

@@ -14,13 +14,13 @@ from typing import Literal
 from leverbook.errors import Exit, InputError
 from leverbook.files import PathLike, write_json
 from leverbook.hardware.amd_smi import AmdSmiError
-from leverbook.hardware.partitions import cards, custody
+from leverbook.hardware.partitions import cards, restore
 from leverbook.hardware.partitions.benchmark import Benchmark
 from leverbook.hardware.partitions.cards import Card
-from leverbook.hardware.partitions.custody import Record
 from leverbook.hardware.partitions.guard import Guard, guarded
 from leverbook.hardware.partitions.node import Node
 from leverbook.hardware.partitions.processes import interrupts_deferred, stop_benchmarks
+from leverbook.hardware.partitions.restore import Record
 from leverbook.hardware.partitions.trials import RUNS, HeldCard, Trial, plan_trial
 from leverbook.onnode import platform_capture
 
@@ -49,14 +49,14 @@ class Sweep:
     ) -> Sweep:
         """Read the card and decide which modes can be tried. This changes nothing."""
         warnings = benchmark.check()
-        with custody.locked(node):
+        with restore.locked(node):
             card = cards.inspect_card(node, gpu)
-            leftovers = custody.all_records(node)
+            leftovers = restore.all_records(node)
         for record in leftovers:
             if record.address != card.address:
                 warnings.append(record.advice())
             elif record.entry_mode != card.entry_mode:
-                raise InputError(custody.leftover_advice(node, record, card.entry_mode))
+                raise InputError(restore.leftover_advice(node, record, card.entry_mode))
             else:
                 warnings.append("An earlier sweep of this card was cut off, but left it unchanged.")
         trials = [plan_trial(card, mode, benchmark) for mode in cards.choose_modes(card, modes)]
@@ -69,7 +69,7 @@ class Sweep:
         """Read the sweep in `folder` as it last wrote itself."""
         if not (path := Path(folder, JOURNAL)).is_file():
             raise InputError(f"{folder}: has no {JOURNAL}; give --out the folder of a sweep.")
-        sweep = custody.read_as(cls, path)
+        sweep = restore.read_as(cls, path)
         sweep.folder = str(path.parent.absolute())
         return sweep
 
@@ -79,7 +79,7 @@ class Sweep:
         sweep = cls.stored(folder)
         if sweep.state == "running":
             if os.path.exists(sweep.node.lock):
-                with custody.locked(sweep.node, custody.HANDOVER_S):
+                with restore.locked(sweep.node, restore.HANDOVER_S):
                     pass
             sweep._end("killed")
         if sweep.state == "killed" or sweep.not_restored:
@@ -101,7 +101,7 @@ class Sweep:
 
     def open_record(self) -> Record | None:
         """Return this sweep's record, which exists while its card may be changed."""
-        record = custody.read_record(self.node, self.card.address)
+        record = restore.read_record(self.node, self.card.address)
         return record if record and record.sweep_id == self.sweep_id else None
 
     @contextmanager
@@ -112,7 +112,7 @@ class Sweep:
         so that what was measured is still reported.
         """
         with ExitStack() as stack:
-            lock = stack.enter_context(custody.locked(self.node))
+            lock = stack.enter_context(restore.locked(self.node))
             self._require_as_planned(allow_busy)
             record = Record(self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo)
             guard = stack.enter_context(guarded(self.node, record, lock))
@@ -126,7 +126,7 @@ class Sweep:
                 self.fault = traceback.format_exc()
                 self._end("fault")
             with suppress(KeyboardInterrupt), interrupts_deferred():
-                self.not_restored = None if custody.put_back(self.node, record) else record.advice()
+                self.not_restored = None if restore.put_back(self.node, record) else record.advice()
                 with suppress(OSError):
                     self.save()
                 guard.dismiss()
@@ -141,7 +141,7 @@ class Sweep:
         if self.node.simulated or os.path.isdir(self.node.records):
             return None
         record = Record(self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo)
-        if custody.is_in_entry_mode(self.node, record):
+        if restore.is_in_entry_mode(self.node, record):
             return None
         return (
             f"Card {record.address} is not known to be back in {record.entry_mode}, and its record "
@@ -156,7 +156,7 @@ class Sweep:
             mode = None
         if mode != card.entry_mode:
             raise InputError(f"Card {card.address} no longer reads {card.entry_mode}; start again.")
-        if earlier := custody.read_record(node, card.address):
+        if earlier := restore.read_record(node, card.address):
             stop_benchmarks(earlier.sweep_id)
         if allow_busy:
             return
@@ -177,7 +177,7 @@ class Sweep:
             self.save()
         except OSError as error:
             with suppress(OSError):
-                custody.record_path(self.node, record.address).unlink()
+                restore.record_path(self.node, record.address).unlink()
             guard.dismiss()
             raise InputError(
                 f"The sweep cannot keep its records ({error}), so the card was left alone; choose "
@@ -215,9 +215,9 @@ def close_abandoned(folder: PathLike, was_interrupted: bool = False) -> None:
     sweep = Sweep.stored(folder)
     if sweep.state != "running":
         return
-    with custody.locked(sweep.node, custody.RESTORE_PATIENCE_S):
+    with restore.locked(sweep.node, restore.RESTORE_PATIENCE_S):
         if (record := sweep.open_record()) and not record.problem:
-            custody.put_back(sweep.node, record)
+            restore.put_back(sweep.node, record)
         if was_interrupted:
             sweep._end("interrupted")
             sweep.not_restored = sweep._why_not_restored()

@@ -6,19 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from leverbook.hardware.amd_smi import AmdSmiError
 from leverbook.hardware.partitions import cards
 from leverbook.hardware.partitions import node as commands
 from leverbook.hardware.partitions.benchmark import Benchmark, Run
 from leverbook.hardware.partitions.cards import Card, Layout
-from leverbook.hardware.partitions.custody import Record
 from leverbook.hardware.partitions.guard import Guard
-from leverbook.hardware.partitions.node import ModeError, SetRefusedError, polling
-
-if TYPE_CHECKING:
-    from leverbook.hardware.partitions.sweep import Sweep
+from leverbook.hardware.partitions.node import ModeError, Node, SetRefusedError, polling
+from leverbook.hardware.partitions.restore import Record
 
 RUNS = "runs"
 
@@ -35,6 +32,17 @@ class Trial:
     runs: list[Run] = field(default_factory=list)
 
 
+class _Sweep(Protocol):
+    folder: str
+    node: Node
+    card: Card
+    benchmark: Benchmark
+    trials: list[Trial]
+    sweep_id: str
+
+    def save(self) -> None: ...
+
+
 class _DoesNotFitError(ModeError):
     pass
 
@@ -43,7 +51,7 @@ class _DoesNotFitError(ModeError):
 class HeldCard:
     """The card while a sweep has it. Nothing else can change a mode."""
 
-    sweep: Sweep
+    sweep: _Sweep
     record: Record
     guard: Guard
     allow_busy: bool

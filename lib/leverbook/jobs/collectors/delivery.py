@@ -11,7 +11,7 @@ from leverbook.jobs.collectors.planning import COLLECTION
 from leverbook.onnode.sampler_omnistat import DATABASE, EXPORT
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    from leverbook.runs import Run
 
 # A run may end before the sampler's interpreter is up.
 SAMPLER_START_S = 2.0
@@ -34,9 +34,8 @@ def collect(run: Run) -> list[str]:
 
 
 def _check_omnistat(folder: Path, asked: dict[str, Any], nodes: list[str]) -> list[str]:
-    from leverbook.telemetry.series import short_host
-    from leverbook.telemetry.sources import read_series, write_export
-    from leverbook.telemetry.sources.database import export_database
+    from leverbook.telemetry import short_host
+    from leverbook.telemetry.sources import export_database, read_series, write_export
 
     if not (folder / EXPORT).is_file() and (folder / DATABASE).is_dir():
         # The job was killed before it could export; the database has what was pushed until then.

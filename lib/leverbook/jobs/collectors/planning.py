@@ -13,7 +13,7 @@ import jinja2
 from leverbook.errors import InputError
 from leverbook.files import shipped
 from leverbook.jobs.collectors.settings import TelemetrySettings, is_plain_path
-from leverbook.jobs.companions import Companion, RunPlan
+from leverbook.jobs.sidecars import Companion, RunPlan
 from leverbook.onnode.sampler_omnistat import CONFIG, DATABASE_ADDRESS
 from leverbook.schema import convert
 

@@ -10,8 +10,7 @@ import pandas as pd
 
 from leverbook.reports.charts import BAD, MUTED, PALETTE, alt
 from leverbook.reports.findings import KIND_LABELS
-from leverbook.traces import Recording
-from leverbook.traces.activity import KINDS
+from leverbook.traces import KINDS, Recording
 
 FULL_WIDTH = 940
 # Cool colours for a working GPU, warm ones for an idle one.

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.diagnosis.changes import UNPROFILED, Comparison
+from leverbook.diagnosis import UNPROFILED, Comparison
 from leverbook.reports.charts import BAD, GOOD, MUTED, WIDTH, alt
 from leverbook.reports.display import Tone, format_number, headline
 from leverbook.reports.findings import KIND_LABELS

@@ -18,8 +18,7 @@ from leverbook.files import PathLike
 from leverbook.reports.analysis.time_charts import COLOURS, LABELS, zoom
 from leverbook.reports.charts import MUTED, WIDTH, alt
 from leverbook.reports.display import alert, show_chart, show_table
-from leverbook.traces import Recording, load_trace, work_by
-from leverbook.traces.views import TraceViews
+from leverbook.traces import Recording, TraceViews, load_trace, work_by
 
 LEVELS = ("category", "op", "shape", "kernel")
 _CHOICES_SHOWN = 200

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from leverbook.reports.display import Tone, alert, headline, show_list
-from leverbook.telemetry.series import listing
+from leverbook.telemetry import listing
 
 Claim = Mapping[str, Any]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leverbook.files import write_text
-from leverbook.hardware.nodes.platform import Platform, short_hosts
+from leverbook.hardware.nodes import Platform, short_hosts
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from leverbook.hardware.nodes.node import FACTS
-from leverbook.hardware.nodes.platform import Platform, groups, short_hosts
+from leverbook.hardware.nodes import FACTS, Platform, groups, short_hosts
 from leverbook.reports.display import alert, say, show_table
 from leverbook.reports.fingerprint.health import by_nodes
 

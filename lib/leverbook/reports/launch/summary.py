@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from leverbook.jobs.slurm import collect_hosts
+from leverbook.jobs import collect_hosts
 from leverbook.reports.display import format_number
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ import pandas as pd
 from leverbook.reports.display import format_number
 
 if TYPE_CHECKING:
-    from leverbook.planning.calibration import Calibration
-    from leverbook.planning.job import Job
+    from leverbook.planning import Calibration, Job
 
 _CAUSES = {
     "matmul": "matrix products",

@@ -6,9 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.loop.decision import Decision
-from leverbook.loop.measurement import FOM_LABELS, Profile
-from leverbook.loop.trial import Trial, format_interval
+from leverbook.loop import FOM_LABELS, Decision, Profile, Trial, format_interval
 from leverbook.reports.charts import BAD, GOOD, MUTED, PALETTE, WARN, WIDTH, alt
 
 _CROSS = "M-1,-0.7L-0.7,-1L0,-0.3L0.7,-1L1,-0.7L0.3,0L1,0.7L0.7,1L0,0.3L-0.7,1L-1,0.7L-0.3,0Z"

@@ -8,12 +8,19 @@ from statistics import geometric_mean, mean
 
 import pandas as pd
 
-from leverbook.loop.finale import Finale, final_checks
-from leverbook.loop.history import History, Iteration
-from leverbook.loop.measurement import FOM_LABELS, Measurement
-from leverbook.loop.picker import Candidate
-from leverbook.loop.records import standing
-from leverbook.loop.trial import Trial, format_interval, format_ratio
+from leverbook.loop import (
+    FOM_LABELS,
+    Candidate,
+    Finale,
+    History,
+    Iteration,
+    Measurement,
+    Trial,
+    format_interval,
+    format_ratio,
+    plan_final_checks,
+    standing,
+)
 
 _VERDICT_WORDS = {"accept": "accepted", "reject": "rejected", "not_applied": "not applied"}
 
@@ -52,7 +59,7 @@ def pair_table(trial: Trial) -> pd.DataFrame:
 
 def lever_table(history: History) -> pd.DataFrame:
     """Return a row for each iteration, with its speed over the original where it was timed."""
-    finale, level, rows = final_checks(history), 1.0, []
+    finale, level, rows = plan_final_checks(history), 1.0, []
     for step in history.iterations:
         stands, predicted = standing(step, finale), step.pick.predicted_speedup
         decision = step.decision

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from leverbook.hardware.amd_smi import MODES
-from leverbook.hardware.partitions.ranking import Comparison
+from leverbook.hardware import MODES
+from leverbook.hardware.partitions import Comparison
 from leverbook.reports.charts import BAD, PALETTE, WIDTH, alt
 
 _INK = "#1c2530"

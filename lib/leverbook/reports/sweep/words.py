@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from leverbook.hardware.partitions.ranking import Choice, Comparison
-from leverbook.hardware.partitions.sweep import Sweep
+from leverbook.hardware.partitions import Choice, Comparison, Sweep
 from leverbook.reports.display import Tone, format_number
 
 _ENDINGS = {

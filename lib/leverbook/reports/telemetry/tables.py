@@ -10,10 +10,8 @@ import pandas as pd
 from leverbook.reports.display import Tone, alert, format_number, say, show_table, tiles
 
 if TYPE_CHECKING:
-    from leverbook.diagnosis.witnesses import Statement
-    from leverbook.telemetry import Telemetry
-    from leverbook.telemetry.counters import Counters
-    from leverbook.telemetry.energy import Energy
+    from leverbook.diagnosis import Statement
+    from leverbook.telemetry import Counters, Energy, Telemetry
 
 DEVICES_LISTED = 64
 LABELS = {

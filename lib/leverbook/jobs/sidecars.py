@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    pass
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,3 @@ class RunPlan:
         """Return the command for a module of `leverbook.onnode`."""
         python = "python3" if container and self.site.container else "@PYTHON@"
         return [python, str(self.code), module, *map(str, args)]
-
-
-def plan_companions(plan: RunPlan) -> list[Companion]:
-    return [companion for source in _sources() for companion in source.companions(plan)]
-
-
-def collect(run: Run) -> list[str]:
-    """Let each source finish its part of the run folder, and return their warnings."""
-    return [warning for source in _sources() for warning in source.collect(run)]
-
-
-def _sources() -> list[ModuleType]:
-    # Here, since both import this module.
-    from leverbook.jobs import collectors, survey
-
-    return [survey, collectors]

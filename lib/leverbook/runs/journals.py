@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from leverbook.jobs.requests import SETTLING_STEPS
+# After a profile, while its ranks write their traces and the others wait.
+SETTLING_STEPS = 1
 
 
 @dataclass

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from leverbook.files import PathLike
-from leverbook.jobs.journals import Journal
 from leverbook.onnode.records import public_values
+from leverbook.runs.journals import Journal
 
 
 def not_in_effect(

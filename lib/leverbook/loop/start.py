@@ -13,8 +13,8 @@ from leverbook.loop.folders import campaign_folder, find_campaign
 from leverbook.loop.history import Budget, History, Setup
 from leverbook.loop.ledger import LEDGER, Ledger
 from leverbook.loop.measurement import Bench
+from leverbook.loop.pairs import Runner
 from leverbook.loop.records import write_foms
-from leverbook.loop.runs import Runner
 from leverbook.loop.simulation import SAMPLE, sample_bench, simulate_campaign
 from leverbook.loop.trial import Rule
 
@@ -36,7 +36,7 @@ def open_campaign(
 ) -> Campaign:
     """Start a campaign or go on with one, and hold its lock until `close`."""
     # Here, because it brings in the jobs package, for which `decide` has no use.
-    from leverbook.loop.bench import read_setup
+    from leverbook.loop.executor import read_setup
 
     setup = read_setup(workload, site, catalogs, exclude) if workload else SAMPLE
     setup = replace(setup, rule=rule, budget=budget, allow_changes=allow_changes)
@@ -76,7 +76,7 @@ def reopen_campaign(
 
 def _runner(folder: Path, tell: Tell, setup: Setup | None = None) -> Runner:
     def make_bench(history: History) -> Bench:
-        from leverbook.loop.bench import JobBench
+        from leverbook.loop.executor import JobBench
 
         current = setup or history.setup
         return (

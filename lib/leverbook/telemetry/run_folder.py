@@ -11,7 +11,7 @@ from leverbook.telemetry.energy import ENERGY_FIGURES, FULL_COVERAGE, measure_en
 from leverbook.telemetry.reading import read_telemetry
 
 if TYPE_CHECKING:
-    from leverbook.jobs.runs import Run
+    from leverbook.runs import Run
 
 TELEMETRY_FOMS = (*ENERGY_FIGURES, *FIGURES)
 

@@ -16,13 +16,13 @@ from leverbook.errors import InputError
 from leverbook.files import plain, read_stored
 from leverbook.hardware.nodes import read_exclude, read_platform
 from leverbook.jobs import Allocation, Site, Workload, allocate, load_site, load_workload
-from leverbook.jobs.durations import seconds
-from leverbook.jobs.placeholders import fill
 from leverbook.loop.history import History, Setup, Written
 from leverbook.loop.levers import Configuration, Lever, merge_catalogs, read_levers
 from leverbook.loop.measurement import Claim, Measurement, Profile
 from leverbook.loop.reading import read_measurement
 from leverbook.onnode.records import public_values
+from leverbook.text.durations import seconds
+from leverbook.text.placeholders import fill
 
 DEFAULT_CATALOG = "pytorch"
 # The keys that can change without making runs incomparable.

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
-from leverbook.jobs.evidence import not_in_effect
-from leverbook.jobs.failures import Failure
-from leverbook.jobs.journals import (
+from leverbook.runs.evidence import not_in_effect
+from leverbook.runs.failure import Failure
+from leverbook.runs.journals import (
     Journal,
     Timing,
     profiled_steps,
@@ -21,7 +21,7 @@ from leverbook.jobs.journals import (
     steps_per_epoch,
     time_steps,
 )
-from leverbook.jobs.logs import (
+from leverbook.runs.logs import (
     LogFigures,
     compile_pattern,
     log_lines,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import Exit, InputError
 from leverbook.files import PathLike, plain, read_stored, write_json, write_text
-from leverbook.reports.display import glue
+from leverbook.stage.output import glue
 
 if TYPE_CHECKING:
     import pandas as pd

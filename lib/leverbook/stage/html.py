@@ -21,7 +21,7 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from leverbook.files import shipped, write_text
-from leverbook.reports.display import CHART_TYPE
+from leverbook.stage.output import CHART_TYPE
 
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
 _HEADING = re.compile(r"(#{1,2}) +(.+)\n?")

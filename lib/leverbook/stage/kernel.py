@@ -24,7 +24,7 @@ from nbformat.sign import NotebookNotary
 
 from leverbook.errors import InputError
 from leverbook.files import replacing
-from leverbook.reports._startup import hiding
+from leverbook.stage._startup import hiding
 
 # Papermill loads these for HDFS paths and to format the injected cell.
 with hiding("pyarrow.fs", "black"):

@@ -49,7 +49,7 @@ class Finale:
         return self.confirmation.decision if self.confirmation and self.winner.levers else None
 
 
-def final_checks(history: History) -> Finale:
+def plan_final_checks(history: History) -> Finale:
     """Work out from the ledger which checks are done, and which comes next."""
     kept, left_out = history.best, {}
     accepted = [step for step in history.iterations if step.is_accepted]

@@ -15,10 +15,11 @@ from leverbook.errors import InputError
 from leverbook.files import read_stored, write_json, write_text
 from leverbook.jobs import preflight, slurm
 from leverbook.jobs.backends import Job, back_end
-from leverbook.jobs.failures import EXCERPT_LINES, Failure, by_state, tail
+from leverbook.jobs.failures import EXCERPT_LINES, by_state, tail
 from leverbook.jobs.script import Need, render_script, sbatch_flags, stage_code
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus, collect_hosts
 from leverbook.onnode.records import public_script
+from leverbook.runs import Failure
 
 FORMAT = 1
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2.0, 60.0

@@ -1,6 +1,6 @@
 """Hold a job's nodes and serve the requests in its queue, whether or not the launcher lives.
 
-Usage: holder ATTEMPT_FOLDER IDLE_SECONDS BACK_END HOST...
+Usage: node_agent ATTEMPT_FOLDER IDLE_SECONDS BACK_END HOST...
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class Holder:
     ) -> None:
         hosts, flags = outcome["nodes"], self._flags(request, "node_flags")
         master = self._master(hosts[0], free_port())
-        tasks = Tasks("errand", path, hosts, 1, flags, log, master, talks=True)
+        tasks = Tasks("node_command", path, hosts, 1, flags, log, master, talks=True)
         self._hear(tasks, outcome, "done", request["time_s"] + 2 * GRACE_SECONDS)
         tasks.end(patience_s=2)
 
@@ -95,7 +95,7 @@ class Holder:
         self, request: dict[str, Any], path: str, outcome: dict[str, Any], log: IO[bytes]
     ) -> None:
         hosts, flags = outcome["nodes"], self._flags(request, "node_flags")
-        escorts = Tasks("escort", path, hosts, 1, flags, log, talks=True)
+        escorts = Tasks("supervisor", path, hosts, 1, flags, log, talks=True)
         try:
             silent = self._hear(escorts, outcome, "ready", ESCORT_SECONDS)
             if ending := self._interruption():

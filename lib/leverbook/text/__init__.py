@@ -1,0 +1,1 @@
+"""Small text formats that several packages read: durations, host lists, sheets, templates."""
