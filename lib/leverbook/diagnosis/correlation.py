@@ -23,7 +23,7 @@ from leverbook.telemetry import (
     short_host,
 )
 from leverbook.telemetry.sources import UNNAMED_HOST
-from leverbook.traces import Intervals, Summary, bounds, is_kind, load_trace
+from leverbook.traces import Intervals, Summary, bounds, is_kind
 
 FEWEST_WINDOWS = 3
 MOST_WINDOWS = 200
@@ -59,7 +59,7 @@ def correlate(
         if not rank.window_ms / 1e3 >= FEWEST_WINDOWS * window_s:
             left_out.setdefault(_too_short(window_s), []).append(str(rank.rank))
             continue
-        events = load_trace(rank.path, comm_kernels).gpu
+        events = rank.load(comm_kernels).gpu
         kernels[rank.rank] = events[~is_kind(events, "transfer")]
         gpu = (gpus or {}).get(rank.rank, events.device.mode()[0])
         places[rank.rank] = (short_host(rank.host or ""), str(int(gpu)))

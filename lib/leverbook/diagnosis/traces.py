@@ -84,7 +84,12 @@ def claim_basis(recording: Recording, comm_kernels: list[str]) -> dict[str, Any]
         "ops": dict(zip(modelled["op"], modelled["family"], strict=True)),
         "peaks": [_attainable(peak) for peak in peaks],
         "traces": [
-            {"rank": s.rank, "file": s.path, "peak": peaks.index(s.peak) if s.peak else None}
+            {
+                "rank": s.rank,
+                "file": s.path,
+                "gpu_id": s.source.gpu_id,
+                "peak": peaks.index(s.peak) if s.peak else None,
+            }
             for s in ranks
         ],
     }

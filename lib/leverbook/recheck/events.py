@@ -96,7 +96,7 @@ class Events:
         return self.labels[self.label[row]]
 
 
-def read_events(path: Path, modelled_ops: Collection[str]) -> Events:
+def read_events(path: Path, modelled_ops: Collection[str], gpu_id: str | None = None) -> Events:
     numbers: defaultdict[tuple[Any, ...], int] = defaultdict(lambda: len(numbers))
     detailed: dict[Any, bool] = {}
     columns: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in range(4)]

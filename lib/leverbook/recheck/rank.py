@@ -31,8 +31,10 @@ class RankFigures:
     collectives: list[Collective]
 
 
-def recheck_rank(path: Path, basis: Mapping[str, Any], peaks: Mapping[Path, Any]) -> RankFigures:
-    events = read_events(path, basis["ops"])
+def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigures:
+    """Derive the shares of one entry of the basis's `traces`."""
+    path = Path(trace["file"])
+    events = read_events(path, basis["ops"], trace.get("gpu_id"))
     gpu, steps = events.where("kernel fill copy"), events.where("note", _STEP)
     steps = steps[np.argsort(events.start[steps])]
     if not len(gpu):
@@ -62,7 +64,8 @@ def recheck_rank(path: Path, basis: Mapping[str, Any], peaks: Mapping[Path, Any]
     order = ["kernels", "communication", "transfer", "dataloader", "host_sync", "host_dispatch"]
     op = owners_of(events, events.where("op"), np.unique(launched))
     figures = _figures(sweep, order, list_collectives(events, comm, launch, op, steps))
-    if peak := peaks.get(path):
+    if trace["peak"] is not None:
+        peak = basis["peaks"][trace["peak"]]
         for side, ns in beyond_roofline(
             events, compute, gpu, op[launch], basis["ops"], peak, window
         ).items():

@@ -27,21 +27,16 @@ class Rederived:
 
 def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rederived:
     """Return each kind's share, as the mean over the raw traces that `basis` lists."""
-    paths = [Path(trace["file"]) for trace in basis["traces"]]
-    peaks = {
-        path: basis["peaks"][trace["peak"]]
-        for path, trace in zip(paths, basis["traces"], strict=True)
-        if trace["peak"] is not None
-    }
-    subject = {key: basis[key] for key in ("ops", "comm_kernels")}
-    task = partial(recheck_rank, basis=subject, peaks=peaks)
+    by_file: dict[Path, list[Any]] = {}
+    for trace in basis["traces"]:
+        by_file.setdefault(Path(trace["file"]), []).append(trace)
+    subject = {key: basis[key] for key in ("ops", "comm_kernels", "peaks")}
+    task = partial(_recheck_file, by_file=by_file, basis=subject)
     ranks: dict[int, RankFigures] = {}
-    for trace, figures in zip(
-        basis["traces"], (executor or Executor()).map(task, paths, "Rechecking"), strict=True
-    ):
+    for figures in (executor or Executor()).map(task, list(by_file), "Rechecking"):
         if isinstance(figures, InputError):
             return Rederived(obstacle=f"A trace could not be read again: {figures}")
-        ranks[trace["rank"]] = figures
+        ranks |= figures
     waits, caused = find_waiting({rank: figures.collectives for rank, figures in ranks.items()})
     totals: dict[str, float] = {}
     for rank, figures in ranks.items():
@@ -52,6 +47,13 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
         for kind, share in shares.items():
             totals[kind] = totals.get(kind, 0) + share / len(ranks)
     return Rederived(totals, caused)
+
+
+def _recheck_file(
+    path: Path, by_file: Mapping[Path, list[Any]], basis: Mapping[str, Any]
+) -> dict[int, RankFigures]:
+    """One file can hold several GPUs, each a rank."""
+    return {trace["rank"]: recheck_rank(trace, basis) for trace in by_file[path]}
 
 
 def judge(claim: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[str, Any]:

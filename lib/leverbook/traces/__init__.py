@@ -19,6 +19,7 @@ from leverbook.traces.overview import (
     work_by,
     work_table,
 )
+from leverbook.traces.profilers import read_trace
 from leverbook.traces.ranks import (
     clock_offsets,
     collective_table,
@@ -27,7 +28,6 @@ from leverbook.traces.ranks import (
     match_collectives,
     waiting_shares,
 )
-from leverbook.traces.read import read_trace
 from leverbook.traces.recording import Recording, read_recording
 from leverbook.traces.summary import Summary, load_trace, summarize
 from leverbook.traces.synthetic import sample_folder

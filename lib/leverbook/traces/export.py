@@ -18,7 +18,7 @@ from leverbook.traces.model import NS_PER_MS, Trace, is_kind, names_at, pick
 from leverbook.traces.ranks import clock_offsets, match_collectives
 from leverbook.traces.recording import EXPORT_MARK, Recording, is_export
 from leverbook.traces.steps import host_steps
-from leverbook.traces.summary import Summary, load_trace
+from leverbook.traces.summary import Summary
 
 _Event = dict[str, Any]
 _HOST_TABLES = {
@@ -81,7 +81,7 @@ def _is_a_recorded_trace(path: Path) -> bool:
 def _rank_events(
     summary: Summary, shift_ns: int, steps: Sequence[int], frames: bool
 ) -> Iterator[_Event]:
-    trace = load_trace(summary.path)
+    trace = summary.load()
     host_pid = summary.rank * _PROCESSES_PER_RANK + 1
     label = f"rank {summary.rank}" + (f" ({summary.host})" if summary.host else "")
     numbers, host_start, host_end = host_steps(trace)

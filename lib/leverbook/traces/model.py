@@ -64,6 +64,19 @@ class Device:
     memory_bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Source:
+    """Which profiler made a recording, and what the recording can show."""
+
+    profiler: str = "PyTorch"
+    # Which of the file's GPUs this is; None where the file is read as a whole.
+    gpu_id: str | None = None
+    # The steps were found from the repetition of kernels, and not from markers.
+    inferred_steps: bool = False
+    # What is absent (launches, ops, shapes, loader, stacks, steps), and how to record it.
+    lacks: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class Trace:
     """One rank's recording. Times are integer nanoseconds after `origin_ns`.
@@ -94,6 +107,9 @@ class Trace:
     withheld: str | None = None
     # GPU work that the host launched after this time was not recorded.
     recorded_until_ns: int | None = None
+    source: Source = field(default_factory=Source)
+    # FLOPs and bytes by kernel, from hardware counters or the compiler.
+    measured: pd.DataFrame | None = field(default=None, repr=False)
 
     @property
     def rank(self) -> int:

@@ -19,9 +19,9 @@ from leverbook.traces.idle_causes import find_culprits
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import ENQUEUES_WORK, event_account
 from leverbook.traces.memory import memory_timeline
-from leverbook.traces.model import NS_PER_MS, Device, Trace, is_kind, named
+from leverbook.traces.model import NS_PER_MS, Device, Source, Trace, is_kind, named
 from leverbook.traces.ops import by_op, group_work, host_work_table, work_table
-from leverbook.traces.read import read_trace
+from leverbook.traces.profilers import read_trace
 from leverbook.traces.roofline import peak_of, roofline
 from leverbook.traces.steps import find_steps
 from leverbook.traces.timeline import gpu_timeline
@@ -70,6 +70,12 @@ class Summary:
     critical_path: pd.DataFrame = field(repr=False)
     memory: pd.DataFrame = field(repr=False)
     events: pd.DataFrame = field(repr=False)
+    source: Source = field(default_factory=Source)
+    measured: pd.DataFrame | None = field(default=None, repr=False)
+
+    def load(self, comm_kernels: Sequence[str] = ()) -> Trace:
+        """Return the trace that this summarizes, which may be one of several in its file."""
+        return load_trace(self.path, comm_kernels, self.source.gpu_id)
 
     @property
     def ops(self) -> pd.DataFrame:
@@ -90,16 +96,22 @@ def summarize(path: PathLike, comm_kernels: Sequence[str] = (), gpu: Gpu | None 
     )
 
 
-def load_trace(path: PathLike, comm_kernels: Sequence[str] = ()) -> Trace:
+def load_trace(
+    path: PathLike, comm_kernels: Sequence[str] = (), gpu_id: str | None = None
+) -> Trace:
     """As `read_trace`, through the cache."""
-    return _load(Path(path), cache.identity(Path(path)), comm_kernels)
+    return _load(Path(path), cache.identity(Path(path)), comm_kernels, gpu_id)
 
 
-def _load(file: Path, identity: str | None, comm_kernels: Sequence[str]) -> Trace:
+def _load(
+    file: Path, identity: str | None, comm_kernels: Sequence[str], gpu_id: str | None = None
+) -> Trace:
     if identity and file.stat().st_size < _CACHE_TRACE_FROM_BYTES:
         identity = None
     return cache.cached(
-        identity, f"trace {list(comm_kernels)}", lambda: read_trace(file, comm_kernels)
+        identity,
+        f"trace {list(comm_kernels)} {gpu_id}",
+        lambda: read_trace(file, comm_kernels, gpu_id),
     )
 
 
@@ -160,6 +172,8 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         ),
         memory=memory_timeline(trace),
         events=event_account(trace),
+        source=trace.source,
+        measured=trace.measured,
     )
 
 

@@ -32,7 +32,9 @@ class Explorer:
 
     def __init__(self, runs: Sequence[PathLike], read: Callable[[Path], Recording]) -> None:
         self._read = lru_cache(maxsize=None)(read)
-        self._open = lru_cache(_TRACES_KEPT)(lambda path: TraceViews(load_trace(path)))
+        self._open = lru_cache(_TRACES_KEPT)(
+            lambda path, gpu_id: TraceViews(load_trace(path, gpu_id=gpu_id))
+        )
         self._is_adjusting = False
         self._problem: str | None = None
         paths = dict.fromkeys(Path(run) for run in runs)
@@ -61,7 +63,8 @@ class Explorer:
 
     @property
     def _views(self) -> TraceViews:
-        return self._open(self.recording.rank(self.rank.value).path)
+        rank = self.recording.rank(self.rank.value)
+        return self._open(rank.path, rank.source.gpu_id)
 
     def steps(self) -> pd.DataFrame:
         """Return the chosen rank's steps."""
