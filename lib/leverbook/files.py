@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
+import itertools
 import json
 import math
 import os
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, is_dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from leverbook.errors import InputError
+from leverbook.errors import InputError, MissingFieldError, StorageError, storage_error
+from leverbook.redaction import hide, hide_values
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+MAX_TEXT_BYTES = 256 * 2**20
 PathLike = str | os.PathLike[str]
 
 
@@ -31,45 +36,75 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "leverbook", name)
 
 
+def outputs_folder() -> Path:
+    """Return where results go by default. JupyterLab starts its kernels in `notebooks/`."""
+    here = Path.cwd()
+    return (here.parent if here.name == "notebooks" else here) / "outputs"
+
+
 def decode_text(data: bytes) -> str:
-    """Decode text as editors save it: UTF-8 or UTF-16 with a mark, else Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    """Decode text however an editor saved it."""
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
-def read_text(path: PathLike) -> str:
-    """Read a small file that a person saved, with `\\n` for every kind of line end."""
+def read_bytes(path: PathLike, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Read a whole file, refusing one over the limit before any of it is parsed."""
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_bytes
+            data = b"" if too_large else file.read(limit_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}); check the path.") from None
-    return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
+    if too_large or len(data) > limit_bytes:
+        raise InputError(
+            f"{path}: is over {limit_bytes / 2**20:g} MiB, the limit for this kind of file; "
+            "check that it is the file that you meant."
+        )
+    return data
+
+
+def read_text(path: PathLike, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Read a file that a person saved, with `\\n` for every kind of line end."""
+    return decode_text(read_bytes(path, limit_bytes)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn a full disk, a quota or a read-only folder into a sentence about `path`."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        if explained := storage_error(error.errno, path):
+            raise explained from None
+        raise
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block succeeds."""
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
     try:
-        yield scratch
-        scratch.replace(target)
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(target)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
-def write_text(path: PathLike, text: str) -> None:
-    """Write a file atomically and durably."""
+def write_text(path: PathLike, text: str, *, keep_secrets: bool = False) -> None:
+    """Write a file atomically and durably. Secrets are hidden, unless a job must read them."""
     with (
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
-        file.write(text)
+        file.write(text if keep_secrets else hide(text))
         file.flush()
         os.fsync(file.fileno())
 
@@ -99,22 +134,117 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value]
 
 
-def write_json(path: PathLike, value: Any) -> None:
+def write_json(path: PathLike, value: Any, *, keep_secrets: bool = False) -> None:
     """Write strict JSON atomically."""
-    write_text(path, json.dumps(plain(value), indent=1, allow_nan=False) + "\n")
+    data = plain(value) if keep_secrets else hide_values(plain(value))
+    write_text(path, json.dumps(data, indent=1, allow_nan=False) + "\n", keep_secrets=True)
+
+
+def check_format(found: object, newest: int, source: object) -> None:
+    """Refuse a format number from a later release. A file that people type may leave it out."""
+    if found is None:
+        return
+    if not str(found).strip().isdecimal():
+        raise InputError(f"{source}: 'format' must be a whole number, not {found!r:.40}; use 1.")
+    if int(str(found)) > newest:
+        raise InputError(
+            f"{source}: has format {found}, from a later release, and this release reads up to "
+            f"{newest}; upgrade Leverbook."
+        )
+
+
+def parse_stored(data: bytes, source: object, remedy: str) -> Any:
+    """Parse JSON that Leverbook wrote. Asking it for a field that it lacks gives a sentence."""
+
+    class Fields(dict[str, Any]):
+        def __missing__(self, name: str) -> Any:
+            raise MissingFieldError(f"{source}: lacks the field '{name}'; {remedy}.")
+
+        def __reduce__(self) -> Any:
+            return dict, (dict(self),)
+
+    try:
+        return json.loads(data, object_pairs_hook=Fields)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source}: is damaged ({error}); {remedy}.") from None
 
 
 def read_stored(path: PathLike, newest_format: int = 1) -> dict[str, Any]:
     """Read a JSON file that Leverbook wrote, refusing one from a later release."""
-    try:
-        stored = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: is damaged ({error}); run its stage again.") from None
+    stored = parse_stored(read_bytes(path), path, "restore it, or run its stage again")
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise InputError(f"{path}: has no format number, so it is not Leverbook's; check the path.")
-    if stored["format"] > newest_format:
-        raise InputError(
-            f"{path}: has format {stored['format']}, and this release reads up to "
-            f"{newest_format}; upgrade Leverbook."
-        )
+    check_format(stored["format"], newest_format, path)
     return stored
+
+
+def append_record(path: Path, record: Mapping[str, Any]) -> None:
+    """Add a line to a journal durably, in place of one that a kill cut short."""
+    written = hide_values(plain(record))
+    with writing(path), path.open("a+b") as file:
+        if size := file.tell():
+            file.seek(size - 1)
+            if file.read(1) != b"\n":
+                whole, _, last = path.read_bytes().rpartition(b"\n")
+                if _is_json(last):
+                    file.write(b"\n")
+                else:
+                    file.truncate(len(whole) + bool(whole))
+        file.write(json.dumps(written, allow_nan=False).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_records(path: Path, newest_format: int = 1, remedy: str = "") -> list[dict[str, Any]]:
+    """Read a journal, leaving out a last line that a kill cut short.
+
+    A damaged line is refused with `remedy`, or skipped if none is given.
+    """
+    records = []
+    *lines, last = (read_bytes(path) if path.exists() else b"").split(b"\n")
+    for number, line in enumerate([*lines, last] if _is_json(last) else lines, 1):
+        where = f"{path}, line {number}"
+        try:
+            record = parse_stored(line, where, remedy or "remove the line")
+            if not isinstance(record, dict):
+                raise InputError(f"{where}: is damaged; {remedy}.")
+        except InputError:
+            if remedy:
+                raise
+            continue
+        check_format(record.get("format"), newest_format, path)
+        records.append(record)
+    return records
+
+
+def _is_json(line: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line), dict)
+    return False
+
+
+def set_aside(folder: Path, names: Iterable[str], target: Path | None = None) -> Path:
+    """Move the named entries of a folder, in order, to `target` or the next `earlier/N`."""
+    numbered = (folder / "earlier" / str(number) for number in itertools.count(1))
+    target = target or next(path for path in numbered if not path.exists())
+    with writing(target):
+        target.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            with suppress(FileNotFoundError):
+                (folder / name).rename(target / name)
+    return target
+
+
+def lock_file(path: Path, busy_message: str, wait_s: float = 0) -> BaseFileLock:
+    """Take a lock that the system frees when this process dies. The caller releases it."""
+    from filelock import FileLock, Timeout
+
+    try:
+        # Some parallel file systems are mounted without locks.
+        with writing(path.parent), suppress(NotImplementedError):
+            # A singleton, so that running a notebook's cell again does not wait for itself.
+            lock = FileLock(path, is_singleton=True)
+            lock.acquire(timeout=wait_s)
+    except Timeout:
+        raise InputError(busy_message) from None
+    return lock

@@ -19,9 +19,11 @@ import yaml
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_text
+from leverbook.redaction import learn_secrets
 
 T = TypeVar("T")
 
+MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 200_000
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -30,7 +32,7 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 def read_yaml(path: PathLike) -> Any:
     """Read a YAML file into dicts, lists, None and text exactly as typed."""
-    return parse_yaml(read_text(path), str(path))
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))
 
 
 def parse_yaml(text: str, source: str) -> Any:
@@ -78,6 +80,7 @@ def parse_yaml(text: str, source: str) -> Any:
     documents = [root for root in roots if root is not None]
     if len(documents) > 1:
         raise InputError(f"{source}: holds several YAML documents; keep one.")
+    learn_secrets(documents)
     return documents[0] if documents else None
 
 

@@ -202,7 +202,7 @@ def test_limits_on_size_are_enforced(tmp_path, monkeypatch):
     path.write_bytes(b'{"traceEvents": [{"name": "' + b"x" * 2**22)
     with pytest.raises(InputError, match="an event takes over 1 MiB"):
         read_trace(path)
-    monkeypatch.setattr(source, "GZIP_RATIO_FROM_BYTES", 2**20)
+    monkeypatch.setattr("leverbook.text.gunzip.GZIP_RATIO_FROM_BYTES", 2**20)
     path.write_bytes(gzip.compress(b'{"traceEvents": [' + b'{"ph": "i"},' * 10**6))
     with pytest.raises(InputError, match="unpacks to over 200 times"):
         read_trace(path)

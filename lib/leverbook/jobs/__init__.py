@@ -6,7 +6,6 @@ from leverbook.jobs.job_monitor import AllocationError
 from leverbook.jobs.launching import batch_script, launch, unfinished_folder
 from leverbook.jobs.scaling import scaled_workloads, scaling_kind, scaling_table
 from leverbook.jobs.site import Site, load_site
-from leverbook.jobs.slurm import collect_hosts
 from leverbook.jobs.survey import Survey, site_limits
 from leverbook.jobs.workload import Workload, example_workload, load_workload
 from leverbook.runs import Failure, Run, is_run, read_run
@@ -22,7 +21,6 @@ __all__ = [
     "Workload",
     "allocate",
     "batch_script",
-    "collect_hosts",
     "draft_site",
     "example_workload",
     "is_run",

@@ -170,7 +170,7 @@ class Allocation:
         if not queued.exists() and not read_outcome(folder):
             # Queued before the job exists, so that it does the work with no launcher alive.
             queued.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_text(queued, json.dumps(request))
+            write_text(queued, json.dumps(request), keep_secrets=True)
             holding.ensure()
         elif holding.jobs and request["kind"] == "run":
             self._tell(f"Found job {self.job_id or holding.job.name} again.")

@@ -20,6 +20,7 @@ from leverbook.environment import users_environment
 from leverbook.jobs import slurm
 from leverbook.jobs.site import Site
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus
+from leverbook.text.hosts import expand_hosts
 
 Kind = Literal["sbatch", "salloc", "local"]
 
@@ -150,4 +151,4 @@ def choose_kind(site: Site, nodes: int) -> Kind:
 def own_allocation() -> list[str]:
     """Return the nodes of the job that the user is inside, if there is one."""
     is_inside = os.environ.get("SLURM_JOB_ID")
-    return slurm.expand_hosts([os.environ.get("SLURM_JOB_NODELIST", "")]) if is_inside else []
+    return expand_hosts([os.environ.get("SLURM_JOB_NODELIST", "")]) if is_inside else []

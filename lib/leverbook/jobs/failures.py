@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leverbook.jobs.slurm import JobStatus, collect_hosts
+from leverbook.jobs.slurm import JobStatus
 from leverbook.onnode.container import CONTAINER_SETUP_FAILED
 from leverbook.onnode.inject import OUR_FAULT
 from leverbook.onnode.records import scrub
 from leverbook.runs import Blame, Failure, ran_hook
 from leverbook.text.durations import clock, seconds
+from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
     from leverbook.runs import Run

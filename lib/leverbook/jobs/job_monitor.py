@@ -17,9 +17,10 @@ from leverbook.jobs import preflight, slurm
 from leverbook.jobs.backends import Job, back_end
 from leverbook.jobs.failures import EXCERPT_LINES, by_state, tail
 from leverbook.jobs.script import Need, render_script, sbatch_flags, stage_code
-from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus, collect_hosts
+from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus
 from leverbook.onnode.records import public_script
 from leverbook.runs import Failure
+from leverbook.text.hosts import collect_hosts
 
 FORMAT = 1
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2.0, 60.0
@@ -231,7 +232,8 @@ class Holding:
         name, folder = f"leverbook-{secrets.token_hex(5)}", self.folder / str(len(self.jobs) + 1)
         stage_code(self.folder / "code")
         (self.folder / "queue").mkdir(mode=0o700, exist_ok=True)
-        write_text(folder / "batch.sh", render_script(need, name, folder, self.outline))
+        script = render_script(need, name, folder, self.outline)
+        write_text(folder / "batch.sh", script, keep_secrets=True)
         job = Job(name, need.kind, folder, time.time(), socket.gethostname(), cluster=need.cluster)
         self.jobs.append(job)
         self.save()

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from leverbook.errors import InputError
-from leverbook.files import PathLike
+from leverbook.files import PathLike, lock_file, outputs_folder, set_aside
 from leverbook.jobs import manifest, preflight, requests
 from leverbook.jobs.allocation import Allocation, Tell, quiet
 from leverbook.jobs.manifest import UNFINISHED
@@ -64,7 +61,8 @@ def launch(
             if read_run(folder).state == UNFINISHED:
                 Allocation(need, folder / "job", quiet).cancel(folder)
             preflight.check_nodes(need)
-            tell(f"The earlier run is kept in {_set_aside(folder)}.")
+            kept = set_aside(folder, (*_STAGE_ENTRIES, *_RUN_ENTRIES, MANIFEST))
+            tell(f"The earlier run is kept in {kept}.")
         allocation = Allocation(need, folder / "job", tell)
         return allocation.run(workload, folder, profile=profile, is_last=True)
 
@@ -81,7 +79,7 @@ def batch_script(
 
 def unfinished_folder(workload: Workload) -> Path | None:
     """Return the newest folder under `outputs/` with an unfinished launch of this workload file."""
-    for folder in sorted(Path("outputs").absolute().glob("launch-*"), reverse=True):
+    for folder in sorted(outputs_folder().glob("launch-*"), reverse=True):
         with suppress(InputError):
             run = read_run(folder)
             if run.state == UNFINISHED and run.manifest["workload"]["path"] == str(workload.path):
@@ -100,28 +98,10 @@ def _check_vacant(folder: Path) -> None:
             raise InputError(f"{folder}: already has a '{name}' of yours; choose another --out.")
 
 
-def _set_aside(folder: Path) -> Path:
-    names = (folder / "earlier" / str(number) for number in itertools.count(1))
-    target = next(path for path in names if not path.exists())
-    target.mkdir(parents=True)
-    for name in (*_STAGE_ENTRIES, *_RUN_ENTRIES, MANIFEST):
-        with suppress(FileNotFoundError):
-            (folder / name).rename(target / name)
-    return target
-
-
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        # Some parallel file systems are mounted without locks.
-        with suppress(NotImplementedError):
-            lock.acquire(timeout=LOCK_SECONDS)
-    except Timeout:
-        raise InputError(
-            f"{folder}: another launcher is following this run; wait for it, or give a new --out."
-        ) from None
+    busy = f"{folder}: another launcher is following this run; wait for it, or give a new --out."
+    lock = lock_file(folder / ".lock", busy, LOCK_SECONDS)
     try:
         yield
     finally:

@@ -19,9 +19,9 @@ from leverbook import onnode
 from leverbook.files import shipped
 from leverbook.jobs.backends import Kind, own_allocation
 from leverbook.jobs.site import Site, split_flags
-from leverbook.jobs.slurm import collect_hosts, expand_hosts
 from leverbook.jobs.workload import Workload
 from leverbook.text.durations import clock, seconds
+from leverbook.text.hosts import collect_hosts, expand_hosts
 
 IDLE_SECONDS = 600
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import hostlist
-
 from leverbook.errors import InputError
 from leverbook.text.durations import seconds
+from leverbook.text.hosts import expand_hosts
 
 COMMAND_SECONDS = 120
 TERMINAL_STATES = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY"}
@@ -57,22 +56,6 @@ class Node:
 
 class Rejected(Exception):
     """sbatch refused the job, so it certainly does not exist."""
-
-
-def expand_hosts(entries: Iterable[str], source: str = "the host list") -> list[str]:
-    text = ",".join(entries).replace(" ", "")
-    try:
-        if not re.fullmatch(r"[\w.,\[\]-]*", text):
-            raise hostlist.BadHostlist("it has other characters than host names do")
-        return hostlist.expand_hostlist(text)
-    except hostlist.BadHostlist as error:
-        raise InputError(
-            f"{source}: {text!r:.80} is not a host list ({error}); write node[01-03],gpu7."
-        ) from None
-
-
-def collect_hosts(hosts: Iterable[str]) -> str:
-    return hostlist.collect_hostlist(list(hosts))
 
 
 def submit(

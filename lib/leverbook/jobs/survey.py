@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from leverbook.errors import InputError
 from leverbook.files import write_json
 from leverbook.hardware.health import Limits, Reading, isolate
-from leverbook.hardware.nodes import Platform, expand_hosts, read_exclude, read_platform
+from leverbook.hardware.nodes import Platform, read_exclude, read_platform
 from leverbook.jobs import slurm
 from leverbook.jobs.allocation import Allocation, NodeOutput, allocate, quiet
 from leverbook.jobs.backends import choose_kind, own_allocation
@@ -24,6 +24,7 @@ from leverbook.jobs.workload import Workload
 from leverbook.onnode.probe import MARK
 from leverbook.onnode.probe_torch import GPU_TIMEOUT_S, IMPORT_TIMEOUT_S
 from leverbook.schema import convert
+from leverbook.text.hosts import collect_hosts, expand_hosts
 
 if TYPE_CHECKING:
     pass
@@ -149,7 +150,7 @@ class Survey:
 
     def _start(self, hosts: list[str]) -> list[Reading]:
         timeout_s = self.limits.startup_timeout_s
-        self._tell(f"Starting {slurm.collect_hosts(hosts)} together.")
+        self._tell(f"Starting {collect_hosts(hosts)} together.")
         flags = [f"--timeout={timeout_s}", *(["--mpi"] if self._site.mpi else [])]
         options = {"hosts": hosts, "together": True, "container": True}
         outputs = self._run("startup", flags, timeout_s=IMPORT_TIMEOUT_S + 2 * timeout_s, **options)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike, shipped
+from leverbook.files import PathLike, check_format, shipped
 from leverbook.runs import compile_pattern
 from leverbook.schema import convert, read_yaml, suggest
 from leverbook.text import placeholders
@@ -143,11 +143,7 @@ def example_workload(name: str) -> Path:
 def read_keys(path: PathLike, kind: Any) -> dict[str, Any]:
     """Read a workload or site file as far as its format number and the names of its keys."""
     keys = convert(read_yaml(path), dict, str(path))
-    version = convert(keys.get("format") or FORMAT, int, str(path), "format")
-    if version > FORMAT:
-        raise InputError(
-            f"{path}: has format {version}, and this release reads {FORMAT}; upgrade Leverbook."
-        )
+    check_format(keys.get("format"), FORMAT, path)
     known = [name for name in kind.__dataclass_fields__ if name != "path"]
     for name in keys:
         if name not in known:

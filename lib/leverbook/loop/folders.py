@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 from pathlib import Path
 
 from leverbook.errors import InputError
-from leverbook.files import read_stored
+from leverbook.files import outputs_folder, read_stored, set_aside
 from leverbook.loop.ledger import LEDGER, LEDGER_LOCK, lock_campaign
 
 # Stands while the command has yet to write the report, so that a kill then is still resumed.
@@ -26,9 +25,9 @@ def find_campaign(workload: str, site: str | None) -> Path:
     digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:6]
     file = Path(paths[0])
     prefix = f"optimize-{file.parent.name if file.stem == 'workload' else file.stem}-{digest}-"
-    endings = (path.name.removeprefix(prefix) for path in Path("outputs").glob(f"*-{digest}-*"))
+    endings = (path.name.removeprefix(prefix) for path in outputs_folder().glob(f"*-{digest}-*"))
     number = max((int(ending) for ending in endings if ending.isdecimal()), default=1)
-    return Path("outputs", f"{prefix}{number}").absolute()
+    return outputs_folder() / f"{prefix}{number}"
 
 
 def campaign_folder(workload: str | None, site: str | None, out: str | None, fresh: bool) -> Path:
@@ -45,7 +44,7 @@ def campaign_folder(workload: str | None, site: str | None, out: str | None, fre
     if workload and folder.resolve() == _real(workload).parent:
         raise InputError(f"{out}: is the workload's own folder; choose another --out.")
     if fresh and (folder / LEDGER).exists():
-        _set_aside(folder)
+        _start_anew(folder)
     return folder
 
 
@@ -59,14 +58,9 @@ def _is_finished(folder: Path) -> bool:
     return is_reported and read_stored(result).get("state") == "finished"
 
 
-def _set_aside(folder: Path) -> None:
+def _start_anew(folder: Path) -> None:
     lock = lock_campaign(folder, LEDGER_LOCK, wait_s=0)
     try:
-        archives = (folder / "earlier" / str(number) for number in itertools.count(1))
-        archive = next(path for path in archives if not path.exists())
-        archive.mkdir(parents=True)
-        for name in _CONTENTS:
-            if (folder / name).exists():
-                (folder / name).rename(archive / name)
+        set_aside(folder, _CONTENTS)
     finally:
         lock.release()

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike, shipped, write_text
+from leverbook.files import PathLike, check_format, shipped, write_text
 from leverbook.loop.stack import Conditions
 from leverbook.schema import convert, read_yaml, suggest
 
@@ -146,11 +146,7 @@ def read_catalog(path: PathLike) -> list[Lever]:
     content = read_yaml(path)
     if not isinstance(content, dict):
         content = {"levers": content}
-    if convert(content.get("format") or CATALOG_FORMAT, int, str(path), "format") > CATALOG_FORMAT:
-        raise InputError(
-            f"{path}: has format {content['format']}, and this release reads up to "
-            f"{CATALOG_FORMAT}; upgrade Leverbook."
-        )
+    check_format(content.get("format"), CATALOG_FORMAT, path)
     entries = enumerate(convert(content, _Catalog, str(path)).levers)
     return _distinct([_lever(entry, Path(path), index) for index, entry in entries], path)
 

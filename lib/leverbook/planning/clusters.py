@@ -7,7 +7,7 @@ from functools import cache
 from typing import Literal
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike, shipped
+from leverbook.files import PathLike, check_format, shipped
 from leverbook.hardware import GPUS, Gpu, gpu_named
 from leverbook.schema import load
 
@@ -70,8 +70,7 @@ def load_cluster(gpu: str | None, path: PathLike | None = None) -> Cluster:
             raise InputError(f"No GPU is named; give --cluster or --gpu, one of {', '.join(GPUS)}.")
         return preset_cluster(gpu)
     given = load(path, Cluster)
-    if given.format > 1:
-        raise InputError(f"{path}: has format {given.format}, which is newer; upgrade Leverbook.")
+    check_format(given.format, 1, path)
     try:
         preset = preset_cluster(given.gpu)
     except InputError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from leverbook.errors import InputError
-from leverbook.files import read_text, shipped
+from leverbook.files import check_format, read_text, shipped
 from leverbook.planning import huggingface, megatron
 from leverbook.planning.layouts import Layout
 from leverbook.planning.shapes import Shape
@@ -38,8 +38,7 @@ def load_model(name: str) -> Model:
     warnings: list[str] = []
     content = {str(key): value for key, value in content.items()}
     if content.keys() & {"layers", "hidden"}:
-        if convert(content.pop("format", 1), int, str(path), "format") > 1:
-            raise InputError(f"{path}: has a newer format; upgrade Leverbook.")
+        check_format(content.pop("format", None), 1, path)
         seq_len = convert(content.pop("seq_len", None), int | None, str(path), "seq_len")
         return Model(label, convert(content, Shape, str(path)).completed(str(path)), seq_len)
     if huggingface.is_config(content):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from leverbook.errors import InputError
-from leverbook.files import shipped
+from leverbook.files import check_format, shipped
 from leverbook.schema import convert, read_yaml, suggest
 
 FORMAT = 1
@@ -91,11 +91,7 @@ def load_profile(name_or_path: str) -> TuningProfile:
 
 def _read(path: Path) -> dict[str, Any]:
     content = convert(read_yaml(path), dict, str(path))
-    if (number := convert(content.get("format") or FORMAT, int, str(path), "format")) > FORMAT:
-        raise InputError(
-            f"{path}: has format {number}, and this release reads up to {FORMAT}; "
-            "upgrade Leverbook."
-        )
+    check_format(content.get("format"), FORMAT, path)
     return content
 
 

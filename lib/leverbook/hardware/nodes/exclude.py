@@ -6,15 +6,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import hostlist
-
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_text, write_text
+from leverbook.text.hosts import expand_hosts
 
 EXCLUDE_FILE = "exclude.txt"
-_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-# Commas, semicolons and spaces part names, except inside brackets.
-_ITEM = re.compile(r"(?:[^\s,;\[]|\[[^\]]*\]?)+")
 
 
 def write_exclude(folder: PathLike, reasons: Mapping[str, str]) -> None:
@@ -22,20 +18,6 @@ def write_exclude(folder: PathLike, reasons: Mapping[str, str]) -> None:
     # SLURM refuses a line of over 1,023 characters.
     entries = (f"# {' '.join(why.split()):.240}\n{host}\n" for host, why in reasons.items())
     write_text(Path(folder, EXCLUDE_FILE), "".join(entries))
-
-
-def expand_hosts(text: str, source: str) -> list[str]:
-    """Return the names in a host list such as `node[01-03],gpu7`."""
-    names = []
-    for item in _ITEM.findall(text):
-        try:
-            expanded = hostlist.expand_hostlist(re.sub(r"\s", "", item).strip("\"'"))
-        except hostlist.BadHostlist:
-            expanded = [item]
-        if not all(map(_NAME.fullmatch, expanded)):
-            raise InputError(f"{source}: '{item:.80}' is not a node; write it as node[01-03].")
-        names += expanded
-    return list(dict.fromkeys(names))
 
 
 def read_exclude(given: PathLike | None) -> list[str]:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
-
-import hostlist
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
 from leverbook.hardware.nodes.capture import Capture
 from leverbook.hardware.nodes.node import FACTS, Node, parse_node
 from leverbook.schema import convert
+from leverbook.text.hosts import collect_hosts
 
 # Twins differ a little in the memory that firmware keeps; one missing DIMM of 48 is 2%.
 MEMORY_TOLERANCE = 0.01
@@ -35,7 +34,7 @@ class Platform:
     @property
     def hosts(self) -> str:
         """The nodes' names in short, such as `node[01-03]`."""
-        return short_hosts(node.host for node in self.nodes)
+        return collect_hosts(node.host for node in self.nodes)
 
     def records(self) -> list[dict[str, Any]]:
         return [node.record() for node in self.nodes]
@@ -61,7 +60,7 @@ class Platform:
     def _disagreements(self) -> Iterator[str]:
         for name in _COMPARED:
             if len(found := groups(self.nodes, name)) > 1:
-                sides = (f"{value} on {short_hosts(hosts)}" for value, hosts in found.items())
+                sides = (f"{value} on {collect_hosts(hosts)}" for value, hosts in found.items())
                 yield f"{FACTS[name].label} differs between nodes: {'; '.join(sides)}."
 
     def _changes(self) -> Iterator[str]:
@@ -74,7 +73,7 @@ class Platform:
                     changed.setdefault((before, after), []).append(node.host)
             for (before, after), hosts in changed.items():
                 yield (
-                    f"{FACTS[name].label} changed during the run on {short_hosts(hosts)}, "
+                    f"{FACTS[name].label} changed during the run on {collect_hosts(hosts)}, "
                     f"from {before} to {after}."
                 )
 
@@ -101,14 +100,6 @@ def _same_values(name: str, ours: list[str], theirs: list[str]) -> bool:
         for values, others in ((ours, theirs), (theirs, ours))
         for value in values
     )
-
-
-def short_hosts(hosts: Iterable[str]) -> str:
-    names = sorted(set(hosts))
-    try:
-        return hostlist.collect_hostlist(names)
-    except hostlist.BadHostlist:
-        return ",".join(names)
 
 
 def _parse(raw: dict[str, Any], source: str) -> Node:

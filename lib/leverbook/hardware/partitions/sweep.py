@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from leverbook.errors import Exit, InputError
-from leverbook.files import PathLike, write_json
+from leverbook.files import PathLike, set_aside, write_json
 from leverbook.hardware.amd_smi import AmdSmiError
 from leverbook.hardware.partitions import cards, restore
 from leverbook.hardware.partitions.benchmark import Benchmark
@@ -169,7 +169,7 @@ class Sweep:
     def _begin(self, record: Record, guard: Guard) -> None:
         folder = Path(self.folder)
         try:
-            _set_aside(folder)
+            _keep_earlier_sweep(folder)
             if not self.node.simulated:
                 platform_capture.save(str(folder / PLATFORM), "start")
             record.save(self.node)
@@ -191,14 +191,11 @@ class Sweep:
                 trial.status, trial.reason = "unmeasured", "The sweep ended before this mode did."
 
 
-def _set_aside(folder: Path) -> None:
+def _keep_earlier_sweep(folder: Path) -> None:
     """Keep an earlier sweep's files, which took hours, where they cannot pass for ours."""
     if (folder / JOURNAL).exists():
         aside = folder / f"earlier-{sweep_id_in(folder) or secrets.token_hex(8)}"
-        aside.mkdir(exist_ok=True)
-        for name in (RUNS, PLATFORM, "tables", "result.json", "report.html", JOURNAL):
-            with suppress(FileNotFoundError):
-                (folder / name).rename(aside / name)
+        set_aside(folder, (RUNS, PLATFORM, "tables", "result.json", "report.html", JOURNAL), aside)
     elif (folder / RUNS).exists():
         raise FileExistsError(f"{folder / RUNS} is in the way")
 

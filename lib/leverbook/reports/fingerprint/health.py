@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leverbook.files import write_text
-from leverbook.hardware.nodes import Platform, short_hosts
+from leverbook.hardware.nodes import Platform
+from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,13 +23,13 @@ _VERDICTS = ["fail", "unknown", "pass", "measured", "recorded", "skipped", "not 
 def by_nodes(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """Merge the rows that agree in `columns`, and name their hosts in `nodes`."""
     hosts = table.groupby(columns, dropna=False, sort=False).host
-    return hosts.agg(short_hosts).rename("nodes").reset_index()
+    return hosts.agg(collect_hosts).rename("nodes").reset_index()
 
 
 def worst_first(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
     """Return `columns` under their labels, with like nodes merged and failures on top."""
     merged = by_nodes(table, list(columns))
-    merged["nodes"] = merged.nodes.replace(short_hosts(table.host), "all")
+    merged["nodes"] = merged.nodes.replace(collect_hosts(table.host), "all")
     ordered = merged.sort_values("verdict", key=lambda v: v.map(_VERDICTS.index), kind="stable")
     return ordered[["nodes", *columns]].rename(columns={"nodes": "Nodes", **columns})
 

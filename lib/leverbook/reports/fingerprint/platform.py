@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from leverbook.hardware.nodes import FACTS, Platform, groups, short_hosts
+from leverbook.hardware.nodes import FACTS, Platform, groups
 from leverbook.reports.display import alert, say, show_table
 from leverbook.reports.fingerprint.health import by_nodes
+from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,7 +79,7 @@ def outline(platform: Platform) -> str:
 def _gaps(platform: Platform) -> str:
     silent = {node.host for node in platform.nodes} - {node.host for node in platform.at_end}
     if platform.at_end and silent:
-        return f"There is no record of {short_hosts(silent)} at the end."
+        return f"There is no record of {collect_hosts(silent)} at the end."
     return ""
 
 
@@ -89,11 +90,13 @@ def _tables(platform: Platform) -> tuple[pd.DataFrame, pd.DataFrame]:
     for name, fact in FACTS.items():
         found = groups(platform.nodes, name)
         everywhere = [len(hosts) for hosts in found.values()] == [len(platform.nodes)]
-        sides = [v if everywhere else f"{v} on {short_hosts(hosts)}" for v, hosts in found.items()]
+        sides = [
+            v if everywhere else f"{v} on {collect_hosts(hosts)}" for v, hosts in found.items()
+        ]
         if sides:
             known.append({"Fact": fact.label, "Value": "; ".join(sides)})
         if lacking := [node for node in platform.nodes if node.shown(name) is None]:
             reasons = "; ".join(dict.fromkeys(node.unknown[name] for node in lacking))
-            hosts = short_hosts(node.host for node in lacking)
+            hosts = collect_hosts(node.host for node in lacking)
             unknown.append({"Fact": fact.label, "Nodes": hosts, "Reason": reasons})
     return pd.DataFrame(known), pd.DataFrame(unknown)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from leverbook.jobs import collect_hosts
 from leverbook.reports.display import format_number
+from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
     from leverbook.jobs import Run

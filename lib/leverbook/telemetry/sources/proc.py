@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from leverbook.errors import InputError
+from leverbook.files import check_format
 from leverbook.telemetry.series import Series, short_host
 
 NEWEST_FORMAT = 1
@@ -31,8 +32,7 @@ def read_proc(lines: Iterable[bytes], path: Path) -> Iterator[Series]:
             continue  # The sampler was killed in the middle of a line.
     try:
         header = moments.pop(0)
-        if (version := header["format"]) > NEWEST_FORMAT:
-            raise InputError(f"{path}: has format {version}, from a later release; upgrade.")
+        check_format(header["format"], NEWEST_FORMAT, path)
         host, samples = short_host(header["host"]), defaultdict(list)
         for moment in moments:
             for metric, part, value in _readings(moment):

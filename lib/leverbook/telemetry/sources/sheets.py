@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from leverbook.errors import InputError
 from leverbook.telemetry.series import Floats, Series
-from leverbook.telemetry.sources.cells import TIME_HEADING, Sheet
+from leverbook.telemetry.sources.cells import TIME_HEADING, LogSheet
 from leverbook.telemetry.sources.names import look_up, named_series
 
 _GPU_HEADINGS = ("index", "gpu", "device", "card", "gpu_id", "pci.bus_id", "uuid", "serial")
@@ -25,7 +25,7 @@ _ROWS_ABOVE_HEADER = 200
 
 def read_sheet(text: str, path: Path, warnings: list[str]) -> list[Series]:
     """Read either kind of CSV; the rows around the time column's heading tell which it is."""
-    sheet = Sheet(text, path)
+    sheet = LogSheet(text, path)
     for number, row in enumerate(sheet.rows[:_ROWS_ABOVE_HEADER]):
         column = next((i for i, cell in enumerate(row) if TIME_HEADING.fullmatch(cell)), None)
         if column is None:
@@ -56,7 +56,7 @@ def _label_rows(rows: list[list[str]], column: int) -> dict[str, list[str]]:
 
 
 def _read_omnistat(
-    sheet: Sheet, label_rows: dict[str, list[str]], header: int, time_column: int
+    sheet: LogSheet, label_rows: dict[str, list[str]], header: int, time_column: int
 ) -> Iterator[Series]:
     columns, times_s, _ = _body(sheet, header, time_column)
     sheet.refuse_rounded_times(times_s)
@@ -66,7 +66,7 @@ def _read_omnistat(
             yield named_series(labels, name, times_s, sheet.numbers(cells, labels["__name__"]))
 
 
-def _read_log(sheet: Sheet, header: int, time_column: int) -> Iterator[Series]:
+def _read_log(sheet: LogSheet, header: int, time_column: int) -> Iterator[Series]:
     cells, times_s, zoneless = _body(sheet, header, time_column)
     columns = dict(zip(map(_heading, sheet.rows[header]), cells, strict=False))
 
@@ -100,7 +100,9 @@ def _read_log(sheet: Sheet, header: int, time_column: int) -> Iterator[Series]:
                 yield replace(named, zoneless=zoneless)
 
 
-def _body(sheet: Sheet, header: int, time_column: int) -> tuple[list[Sequence[str]], Floats, bool]:
+def _body(
+    sheet: LogSheet, header: int, time_column: int
+) -> tuple[list[Sequence[str]], Floats, bool]:
     """Return the columns of the rows that have a time, those times, and if they lack a zone."""
     # amd-smi repeats its header at every tick.
     rows = [

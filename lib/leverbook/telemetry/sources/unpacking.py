@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from isal import isal_zlib
-
-_GZIP_FORMAT = 31
-_STEP_BYTES = 2**16
+from leverbook.text.gunzip import inflate
 
 
 def unpacked(file: IO[bytes], path: Path, warnings: list[str]) -> IO[bytes]:
@@ -22,7 +19,7 @@ def _whole_lines(file: IO[bytes], path: Path, warnings: list[str]) -> Iterator[b
     held: list[bytes] = []
     has_lines = False
     try:
-        for text in _inflate(file):
+        for text in inflate(iter(lambda: file.read(2**16), b""), path):
             if end := text.rfind(b"\n") + 1:
                 yield b"".join([*held, text[:end]])
                 held, has_lines = [], True
@@ -33,19 +30,6 @@ def _whole_lines(file: IO[bytes], path: Path, warnings: list[str]) -> Iterator[b
         warnings.append(f"{path}: is cut off; what came after its last whole line is missing.")
     else:
         yield b"".join(held)
-
-
-def _inflate(file: IO[bytes]) -> Iterator[bytes]:
-    # Not igzip.open, which drops the last text that it has when the file ends early.
-    inflater = isal_zlib.decompressobj(_GZIP_FORMAT)
-    while packed := file.read(_STEP_BYTES):
-        while packed := packed.lstrip(b"\0") if inflater.eof else packed:
-            if inflater.eof:
-                inflater = isal_zlib.decompressobj(_GZIP_FORMAT)
-            yield inflater.decompress(packed)
-            packed = inflater.unused_data if inflater.eof else b""
-    if not inflater.eof:
-        raise EOFError("it is cut off")
 
 
 class _Joined(io.RawIOBase):

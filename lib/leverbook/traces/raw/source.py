@@ -14,13 +14,9 @@ from pathlib import Path
 from isal import isal_zlib
 
 from leverbook.errors import InputError
+from leverbook.text.gunzip import GZIP_MARK, inflate
 
 MAX_TRACE_BYTES = 128 * 2**30
-# Real traces shrink 10 to 40 times. The ratio is judged once this much has come out.
-MAX_GZIP_RATIO = 200
-GZIP_RATIO_FROM_BYTES = 256 * 2**20
-_GZIP = b"\x1f\x8b"
-_GZIP_STEP_BYTES = 2**16
 
 
 def read_pieces(path: Path, piece_bytes: int, damage: Counter[str]) -> Iterator[bytes]:
@@ -29,7 +25,7 @@ def read_pieces(path: Path, piece_bytes: int, damage: Counter[str]) -> Iterator[
     # Twice, since a download can gzip a gzip file.
     for _ in range(2):
         head, pieces = _peek(pieces)
-        if head.startswith(_GZIP):
+        if head.startswith(GZIP_MARK):
             pieces = _gunzip(path, pieces, piece_bytes, damage)
     head, pieces = _peek(pieces)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -66,36 +62,17 @@ def _too_large(path: Path) -> InputError:
 def _gunzip(
     path: Path, pieces: Iterator[bytes], piece_bytes: int, damage: Counter[str]
 ) -> Iterator[bytes]:
-    inflater = isal_zlib.decompressobj(31)
-    packed_bytes = unpacked_bytes = 0
-    # Small steps, because the output of a step that hits damage is lost.
-    steps = (
-        p[i : i + _GZIP_STEP_BYTES] for p in pieces for i in range(0, len(p), _GZIP_STEP_BYTES)
-    )
-    for packed in steps:
-        packed_bytes += len(packed)
-        while packed:
-            if inflater.eof:
-                if not (packed := packed.lstrip(b"\0")):
-                    break
-                inflater = isal_zlib.decompressobj(31)
-            try:
-                text = inflater.decompress(packed)
-            except isal_zlib.error:  # type: ignore[misc]
-                damage["gzip"] += 1
-                yield from _salvage(path, unpacked_bytes)
-                return
-            packed = inflater.unused_data if inflater.eof else b""
+    unpacked_bytes = 0
+    try:
+        for text in inflate(pieces, path):
             unpacked_bytes += len(text)
             if unpacked_bytes > MAX_TRACE_BYTES:
                 raise _too_large(path)
-            if unpacked_bytes > max(GZIP_RATIO_FROM_BYTES, MAX_GZIP_RATIO * packed_bytes):
-                raise InputError(
-                    f"{path}: unpacks to over {MAX_GZIP_RATIO} times its size, unlike any trace; "
-                    "if it is one, unpack it first."
-                )
             yield from (text[i : i + piece_bytes] for i in range(0, len(text), piece_bytes))
-    if not inflater.eof:
+    except isal_zlib.error:  # type: ignore[misc]
+        damage["gzip"] += 1
+        yield from _salvage(path, unpacked_bytes)
+    except EOFError:
         damage["gzip"] += 1
 
 

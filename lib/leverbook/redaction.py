@@ -1,0 +1,111 @@
+"""Learn a secret's value where it enters, and hide it wherever anything leaves.
+
+YAML files, a notebook's parameters and the environment are learnt as they are read. Files, pages
+and messages pass through `hide` or `hide_values`.
+"""
+
+from __future__ import annotations
+
+import functools
+import html
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from leverbook.onnode.records import HIDDEN, SECRET_VALUE, is_secret
+
+__all__ = ["HIDDEN", "hide", "hide_values", "is_secret", "is_secret_name", "learn_secrets"]
+
+# A shorter value also occurs where it is no secret, so it is hidden only beside its name.
+MIN_SECRET_CHARS = 6
+_NAMED = re.compile(
+    r"""(?<![\w-])(--[\w-]+(?:=| +(?!-))|[A-Z][A-Z\d_]+=)"""
+    r"""('[^'\n]*'|"[^"\n]*"|(?:&#x27;|&quot;)?[^\s;&"'<>\\,]+)"""
+)
+# Cheap to look for, and present in all that the two patterns can match.
+_HINT = re.compile(r"=|--|://|hf_|gh[pousr]_|_pat_|sk-|glpat-|xox|AKIA|Bearer ")
+_spellings: list[str] = []
+
+
+@functools.lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """Say whether a variable or flag of this name would hold a secret."""
+    return is_secret(name, "A1b2C3d4E5f6")
+
+
+def learn_secrets(value: Any, name: str = "") -> None:
+    """Remember the secrets in a text, a command, or any nesting of mappings and lists."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            learn_secrets(item, str(key))
+    elif isinstance(value, list | tuple):
+        for previous, item in zip(["", *value], value, strict=False):
+            learn_secrets(item, _flag(previous, item))
+    elif isinstance(value, str):
+        if name and is_secret(name, value):
+            _remember(value)
+        for found in SECRET_VALUE.finditer(value):
+            if value[: found.start()].endswith("://"):
+                _remember(found[0].partition(":")[2])
+            else:
+                _remember(found[0])
+        for found in _NAMED.finditer(value):
+            if _names_secret(found):
+                _remember(found[2].strip("'\""))
+
+
+def hide(text: str) -> str:
+    """Return the text without any secret that is known, or that looks like one."""
+    for spelling in _spellings:
+        text = text.replace(spelling, HIDDEN)
+    if not _HINT.search(text):
+        return text
+    text = SECRET_VALUE.sub(HIDDEN, text)
+    return _NAMED.sub(lambda found: found[1] + HIDDEN if _names_secret(found) else found[0], text)
+
+
+def hide_values(value: Any, name: str = "") -> Any:
+    """Return JSON-like data with `hide` applied to all of its text."""
+    if isinstance(value, str):
+        return HIDDEN if name and _surely(name, value) else hide(value)
+    if isinstance(value, dict):
+        return {key: hide_values(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        pairs = zip(["", *value], value, strict=False)
+        return [hide_values(item, _flag(previous, item)) for previous, item in pairs]
+    return value
+
+
+def _surely(name: str, value: str) -> bool:
+    # Tables and charts have plain columns called "key".
+    return name != "key" and is_secret_name(name) and is_secret(name, value)
+
+
+def _flag(previous: Any, item: Any) -> str:
+    is_flag = isinstance(previous, str) and previous[:2] == "--" and "=" not in previous
+    return previous if is_flag and isinstance(item, str) and item[:1] != "-" else ""
+
+
+def _names_secret(found: re.Match[str]) -> bool:
+    value = found[2].removeprefix("&#x27;").removeprefix("&quot;").strip("'\"")
+    return HIDDEN not in value and is_secret(found[1].rstrip("= "), value)
+
+
+def _remember(secret: str) -> None:
+    if len(secret) < MIN_SECRET_CHARS or HIDDEN in secret or secret in _spellings:
+        return
+    if secret.startswith("/") and os.path.exists(secret):
+        return
+    escaped = (json.dumps(secret)[1:-1], repr(secret)[1:-1], html.escape(secret))
+    in_url = (quote(secret, safe=""), unquote(secret))
+    in_shell = shlex.quote(secret).strip("'")
+    # The longest first, since one secret can hold another.
+    found = {*_spellings, secret, *escaped, *in_url, in_shell}
+    _spellings[:] = sorted((s for s in found if len(s) >= MIN_SECRET_CHARS), key=len, reverse=True)
+
+
+learn_secrets(os.environ)
