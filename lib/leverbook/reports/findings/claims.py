@@ -5,26 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from leverbook.diagnosis import CLAIM_KINDS
 from leverbook.reports.display import Tone, alert, headline, show_list
 from leverbook.telemetry import listing
 
 Claim = Mapping[str, Any]
 
-KIND_LABELS = {
-    "dataloader": "Data loader",
-    "host_sync": "Blocking syncs",
-    "host_dispatch": "Launch overhead",
-    "host_other": "Other host work",
-    "transfer": "Copies",
-    "communication": "Communication",
-    "straggler": "Waiting for a rank",
-    "compute": "Slow compute",
-    "memory_bandwidth": "Slow memory access",
-    "throttling": "Throttling",
-    "host_cpu": "Host CPU",
-    "host_io": "Host I/O",
-    "hardware_errors": "Hardware errors",
-}
+KIND_LABELS = {name: kind.label for name, kind in CLAIM_KINDS.items()}
 _CAUSES = {
     "dataloader": "The data loader is the bottleneck",
     "host_sync": "Blocking syncs are the bottleneck",
@@ -35,12 +22,6 @@ _CAUSES = {
     "straggler": "Waiting for a late rank is the bottleneck",
     "compute": "Compute kernels short of their peak are the largest loss",
     "memory_bandwidth": "Memory-bound kernels short of their peak are the largest loss",
-}
-_ALERTS = {
-    "throttling": "throttling",
-    "host_cpu": "saturated CPUs",
-    "host_io": "heavy I/O",
-    "hardware_errors": "hardware errors",
 }
 FINDINGS_ON_TOP = 3
 WORTH_MENTION = 0.02
@@ -79,7 +60,7 @@ def _alerts(claims: Sequence[Claim]) -> list[Claim]:
 def _without_a_bottleneck(result: Mapping[str, Any]) -> str:
     is_traced = bool(result["basis"]["traces"])
     if alerts := _alerts(result["claims"]):
-        shown = f"shows {listing([_ALERTS[claim['kind']] for claim in alerts])}"
+        shown = f"shows {listing([CLAIM_KINDS[claim['kind']].phrase for claim in alerts])}"
         return (
             f"No cause costs 5% in the trace, but telemetry {shown}."
             if is_traced
