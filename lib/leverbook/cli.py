@@ -13,7 +13,8 @@ from typing import NoReturn
 import click
 
 from leverbook import commands
-from leverbook.errors import Exit, InputError
+from leverbook.errors import Exit, InputError, storage_error
+from leverbook.redaction import hide, learn_secrets
 
 
 def command_names() -> list[str]:
@@ -51,18 +52,25 @@ def main() -> NoReturn:
 
 
 def _run() -> int:
+    learn_secrets(sys.argv[1:])
     try:
         return int(leverbook.main(prog_name="leverbook", standalone_mode=False) or Exit.DONE)
     except click.ClickException as error:
+        error.message = hide(error.message)
         error.show()
         return Exit.REFUSED
     except InputError as error:
-        click.echo(f"leverbook: {error}", err=True)
+        click.echo(hide(f"leverbook: {error}"), err=True)
         return Exit.REFUSED
     except click.Abort:
         click.echo("leverbook: interrupted.", err=True)
         return Exit.BAD_ANSWER
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        if isinstance(error, OSError) and (
+            accident := storage_error(error.errno, error.filename or "a file")
+        ):
+            click.echo(hide(f"leverbook: {accident}"), err=True)
+            return Exit.REFUSED
+        click.echo(hide(traceback.format_exc()), err=True, nl=False)
         click.echo("leverbook: this is a fault in Leverbook; please report it.", err=True)
         return Exit.OUR_FAULT

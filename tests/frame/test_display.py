@@ -8,7 +8,7 @@ from leverbook.stage import output
 @pytest.fixture
 def shown(monkeypatch):
     pages = []
-    monkeypatch.setattr(output, "show_bundle", lambda bundle: pages.append(bundle["text/html"]))
+    monkeypatch.setattr(output, "show_bundle", lambda bundle, _: pages.append(bundle["text/html"]))
     return pages
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,8 @@ from typing import Any
 import click
 
 from leverbook.errors import InputError
-from leverbook.files import read_stored, shipped
+from leverbook.files import read_stored
 from leverbook.schema import convert, read_yaml
-
-MAX_PRINTED_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -29,16 +26,9 @@ class StageOptions:
 
     def notebook(self, name: str) -> Path:
         """Return the user's copy of a notebook if there is one, else ours."""
-        if self.notebooks:
-            folders = [Path(self.notebooks), Path(self.notebooks, "notebooks")]
-            if not any(any(folder.glob("*.ipynb")) for folder in folders):
-                raise InputError(
-                    f"{self.notebooks}: holds no notebooks; `leverbook init DIR` copies them out."
-                )
-            for folder in folders:
-                if (folder / f"{name}.ipynb").is_file():
-                    return folder / f"{name}.ipynb"
-        return shipped("notebooks", f"{name}.ipynb")
+        from leverbook.stage import find_notebook
+
+        return find_notebook(name, self.notebooks)
 
     def parameters(self, name: str, /, **flags: Any) -> dict[str, Any]:
         """Check and merge the files, then --set, then the flags that were given."""
@@ -64,31 +54,15 @@ class StageOptions:
         from leverbook.stage import run_notebook
 
         executed = folder / f"{name}.ipynb"
-        if executed.exists() and executed.samefile(self.notebook(name)):
-            raise InputError(f"{folder}: holds the notebooks themselves; choose another --out.")
-        run_notebook(self.notebook(name), executed, {**parameters, "out": str(folder)})
+        given = {**parameters, "out": str(folder)}
+        run_notebook(self.notebook(name), executed, given, self.notebooks)
         return executed
 
     def run(self, stage: str, parameters: Mapping[str, Any], then: str | None = None) -> int:
-        """Run the notebook `stage`, and `then` on its folder; report; return the exit code."""
-        from leverbook.stage import declared_parameters, stage_folder
+        """Run the notebook `stage` to its report, print the answer and return the exit code."""
+        from leverbook.stage import run_stage
 
-        folder = stage_folder(stage, parameters.get("out"))
-        was_empty = not any(folder.iterdir())
-        try:
-            executed = [self.execute(stage, folder, parameters)]
-            if then:
-                wanted = declared_parameters(self.notebook(then))
-                shared = {name: value for name, value in parameters.items() if name in wanted}
-                executed.append(self.execute(then, folder, shared))
-        except InputError:
-            # A refusal leaves nothing behind.
-            if was_empty and [path.name for path in folder.iterdir()] == [f"{stage}.ipynb"]:
-                (folder / f"{stage}.ipynb").unlink()
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        return conclude(folder, executed)
+        return print_answer(run_stage(stage, parameters, self.notebooks, then))
 
 
 def conclude(folder: Path, executed: list[Path]) -> int:
@@ -96,20 +70,17 @@ def conclude(folder: Path, executed: list[Path]) -> int:
     from leverbook.stage import write_report
 
     write_report(executed, folder / "report.html")
+    return print_answer(folder)
+
+
+def print_answer(folder: Path) -> int:
+    from leverbook.stage import answer_lines, warning_lines
+
     result = read_stored(folder / "result.json")
-    warnings = result["warnings"]
-    for warning in warnings[:MAX_PRINTED_WARNINGS]:
-        click.echo(f"warning: {_printable(warning)}", err=True)
-    if len(warnings) > MAX_PRINTED_WARNINGS:
-        click.echo(f"{len(warnings) - MAX_PRINTED_WARNINGS} more are in result.json.", err=True)
-    click.echo(_printable(result["summary"]))
-    click.echo(f"Report: {folder / 'report.html'}")
+    for line in warning_lines(result):
+        click.echo(line, err=True)
+    click.echo("\n".join(answer_lines(result, folder / "report.html")))
     return result["exit_code"]
-
-
-def _printable(text: str) -> str:
-    """Keep control characters in users' text away from the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def stage_options(function: Callable[..., int]) -> Callable[..., int]:

@@ -26,13 +26,13 @@ PALETTE = [
     "#7f8a96",
 ]
 GOOD, WARN, BAD, MUTED = "#23865a", "#c77700", "#c8403c", "#aab3bd"
-_INK, _SOFT_INK, _RULE = "#1c2530", "#566270", "#e6eaee"
+_INK, _SOFT_INK, _RULE = "#1c2530", "#2f3a46", "#e6eaee"
 _FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Helvetica Neue', Arial, sans-serif"
 
 
 @alt.theme.register("leverbook", enable=True)
 def _theme() -> Any:
-    text = {"labelColor": _SOFT_INK, "labelFontSize": 12, "titleColor": _SOFT_INK}
+    text = {"labelColor": _SOFT_INK, "labelFontSize": 12.5, "titleColor": _SOFT_INK}
     text |= {"titleFontSize": 12, "titleFontWeight": 500}
     return {
         "config": {

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from html import escape
+from itertools import accumulate
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
@@ -16,20 +18,25 @@ if TYPE_CHECKING:
 
 Tone = Literal["good", "warn", "bad", "neutral"]
 
+MAX_TABLE_ROWS = 2048
+MAX_TABLE_BYTES = 600_000
+_ROW_PIXELS = 31
 LONG_TEXT_CHARS = 110
 UNKNOWN = "–"
+_BACKTICKS = re.compile(r"`([^`\n]+)`")
+_NEGATIVE_ZERO = re.compile(r"^[-+](?=0(\.0*)?%?$)")
 
 
 def say(*sentences: str) -> None:
     """Show a paragraph."""
     if text := " ".join(filter(None, sentences)):
-        show_html(f"<p>{escape(text)}</p>", text)
+        show_html(f"<p>{_prose(text)}</p>", text)
 
 
 def alert(*sentences: str, tone: Tone = "warn") -> None:
     """Show each sentence as a notice. With none, show nothing."""
     if sentences:
-        notices = (f'<p class="lb-alert lb-{tone}">{escape(text)}</p>' for text in sentences)
+        notices = (f'<p class="lb-alert lb-{tone}">{_prose(text)}</p>' for text in sentences)
         show_html("".join(notices), "\n".join(sentences))
 
 
@@ -39,7 +46,7 @@ def headline(
     """Show a stage's answer. A point is a sentence, or a bold lead and the text after it."""
     pairs = _pairs(points)
     show_html(
-        f'<div class="lb-headline lb-{tone}"><h2>{escape(answer)}</h2>{_bullets(pairs)}</div>',
+        f'<div class="lb-headline lb-{tone}"><h2>{_prose(answer)}</h2>{_bullets(pairs)}</div>',
         "\n".join([answer, *(f"- {lead} {text}" for lead, text in pairs)]),
     )
 
@@ -75,11 +82,12 @@ def show_table(
     table: pd.DataFrame,
     columns: Mapping[str, str | tuple[str, str]] | None = None,
     *,
-    limit: int = 25,
+    limit: int = 15,
     title: str | None = None,
 ) -> None:
-    """Show the first `limit` rows, folded under `title` if one is given; nothing if empty.
+    """Show a table, folded under `title` if one is given; nothing if it is empty.
 
+    About `limit` rows are in view and the rest scroll. In a report it can be sorted and searched.
     `columns` picks the columns and gives each a label, or a label and a format such as ".1%".
     """
     if table.empty:
@@ -88,19 +96,27 @@ def show_table(
         name: (look, "") if isinstance(look, str) else look
         for name, look in (columns or {name: str(name) for name in table.columns}).items()
     }
-    top = table.head(limit)
+    top = table.head(MAX_TABLE_ROWS)
     header, cells = [], []
     for name, (label, spec) in chosen.items():
         values = top[name].tolist()
-        is_number = any(isinstance(v, Real) and not isinstance(v, bool) and v == v for v in values)
+        is_number = any(_is_number(value) for value in values)
         style = ' class="lb-number"' if is_number else ""
         header.append(f"<th{style}>{escape(label)}</th>")
-        cells.append([f"<td{style}>{_cell(value, spec)}</td>" for value in values])
-    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
-    html = f"<table><thead><tr>{''.join(header)}</tr></thead><tbody>{body}</tbody></table>"
-    html = f'<div class="lb-table">{html}</div>'
-    if len(table) > limit:
-        html += f'<p class="lb-note">The first {limit:,} of {len(table):,} rows.</p>'
+        orders = [_sort_key(value) if is_number else "" for value in values]
+        texts = [_cell(value, spec) for value in values]
+        cells.append([f"<td{style}{o}>{text}</td>" for o, text in zip(orders, texts, strict=True)])
+    rows = [f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True)]
+    fitting = sum(size <= MAX_TABLE_BYTES for size in accumulate(map(len, rows)))
+    rows = rows[: max(fitting, limit)]
+    html = f"<table><thead><tr>{''.join(header)}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+    height = f' style="max-height:{_ROW_PIXELS * (limit + 1.5):.0f}px"' if len(rows) > limit else ""
+    html = f'<div class="lb-table"{height}>{html}</div>'
+    if len(table) > len(rows):
+        html += (
+            f'<p class="lb-note">To keep this page small, only the first {len(rows):,} of '
+            f"{len(table):,} rows are here. The full tables are in the tables folder.</p>"
+        )
     show_html(_folded(html, title), f"A table of {len(table):,} rows")
 
 
@@ -116,11 +132,26 @@ def show_chart(chart: Any) -> None:
 
 def format_number(value: float) -> str:
     """Format with three significant digits or more, and no exponent in everyday ranges."""
-    if isinstance(value, Integral) or abs(value) >= 1000 or value == 0:
+    if value == 0:
+        return "0"
+    if isinstance(value, Integral) or abs(value) >= 1000:
         return f"{value:,.0f}"
     if abs(value) < 1e-4:
         return f"{value:.1e}"
     return f"{value:.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _sort_key(value: Any) -> str:
+    return f' data-order="{value:.10g}"' if _is_number(value) else ' data-order=""'
+
+
+def _prose(text: str) -> str:
+    """Escape a sentence, and set what it has between backticks as code."""
+    return _BACKTICKS.sub(r"<code>\1</code>", escape(text))
 
 
 def _cell(value: Any, spec: str) -> str:
@@ -131,11 +162,11 @@ def _cell(value: Any, spec: str) -> str:
     if isinstance(value, int | float):
         if not math.isfinite(value):
             return UNKNOWN
-        return format(value, spec) if spec else format_number(value)
+        return _NEGATIVE_ZERO.sub("", format(value, spec)) if spec else format_number(value)
     text = str(value)
     is_sentence = text.endswith((".", "?"))
     if len(text) <= LONG_TEXT_CHARS or is_sentence:
-        return escape(text)
+        return _prose(text)
     return _folded(f"<code>{escape(text)}</code>", text[: LONG_TEXT_CHARS - 20] + "…")
 
 
@@ -146,8 +177,8 @@ def _pairs(points: Iterable[str | tuple[str, str]]) -> list[tuple[str, str]]:
 def _bullets(pairs: list[tuple[str, str]]) -> str:
     items = ""
     for lead, text in pairs:
-        first, *more = escape(text).split("\n")
-        items += f"<li><b>{escape(lead)}</b> {first}{''.join(f'<div>{m}</div>' for m in more)}</li>"
+        first, *more = _prose(text).split("\n")
+        items += f"<li><b>{_prose(lead)}</b> {first}{''.join(f'<div>{m}</div>' for m in more)}</li>"
     return f"<ul>{items}</ul>" if items else ""
 
 

@@ -1,23 +1,30 @@
-"""A stage's folder: its tables, its warnings and its `result.json`."""
+"""Choosing a stage's folder, and keeping a second writer out of it."""
 
 from __future__ import annotations
 
+import errno
 import itertools
+import os
+import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from leverbook.errors import Exit, InputError
-from leverbook.files import PathLike, plain, read_stored, write_json, write_text
-from leverbook.stage.output import glue
+from leverbook.errors import InputError, storage_error
+from leverbook.files import (
+    PathLike,
+    lock_file,
+    outputs_folder,
+    read_bytes,
+    read_stored,
+)
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from filelock import BaseFileLock
 
-RESULT_FORMAT = 1
-_COMMON_FIELDS = ("format", "stage", "summary", "exit_code", "warnings")
-# A spreadsheet runs a cell that starts with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+LOCK = ".stage.lock"
+# How every result.json of ours starts, however much of it was lost.
+_RESULT_START = re.compile(rb'\s*(\{\s*("format": *1,\s*"stage": *"(\w+)"|"[\w": ,\s]*$|$)|$)')
 
 
 def stage_folder(stage: str, out: PathLike | None) -> Path:
@@ -32,15 +39,40 @@ def stage_folder(stage: str, out: PathLike | None) -> Path:
         raise InputError(
             f"{out or 'outputs'}: cannot be made a folder ({error.strerror}); choose another --out."
         ) from None
-    if with_result and (owner := read_stored(folder / "result.json").get("stage")) != stage:
+    if with_result and (owner := _owner(folder / "result.json")) not in (stage, None):
         raise InputError(f"{out}: already holds the result of '{owner}'; choose another --out.")
+    if not os.access(folder, os.W_OK):
+        is_read_only = os.statvfs(folder).f_flag & os.ST_RDONLY
+        raise InputError(storage_error(errno.EROFS if is_read_only else errno.EACCES, out))
     return folder
+
+
+def lock_folder(folder: Path) -> BaseFileLock:
+    return lock_file(
+        folder / LOCK,
+        f"{folder}: another process is writing its results here; wait for it, or choose another "
+        "--out.",
+    )
+
+
+def _owner(result: Path) -> str | None:
+    """Name the stage that wrote a result. None if the file is cut short before it says."""
+    if start := _RESULT_START.match(read_bytes(result)):
+        return start[3].decode() if start[3] else None
+    try:
+        return read_stored(result).get("stage")
+    except InputError as error:
+        if "later release" in str(error):
+            raise
+        raise InputError(
+            f"{result}: is not Leverbook's; move it, or choose another --out."
+        ) from None
 
 
 def _new_folder(stage: str) -> Path:
     name = f"{stage}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        folder = Path("outputs", name if attempt == 1 else f"{name}-{attempt}").absolute()
+        folder = outputs_folder() / (name if attempt == 1 else f"{name}-{attempt}")
         if not folder.exists():
             try:
                 folder.mkdir(parents=True)
@@ -48,62 +80,3 @@ def _new_folder(stage: str) -> Path:
             except FileExistsError:
                 continue
     return folder
-
-
-def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:
-    """Prefix an apostrophe to text that a spreadsheet would take for a formula."""
-
-    def guard(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-        return f"'{cell}" if is_formula else cell
-
-    safe = table.copy()
-    for column in safe.columns:
-        if safe[column].dtype.kind == "O":
-            safe[column] = safe[column].astype(object).map(guard)
-    return safe.rename(columns=guard)
-
-
-class Stage:
-    """The folder that one notebook fills."""
-
-    def __init__(self, name: str, out: PathLike | None = None) -> None:
-        self.name = name
-        self.folder = stage_folder(name, out)
-        self.warnings: list[str] = []
-
-    def read_result(self) -> dict[str, Any]:
-        """Return the fields that an earlier notebook finished with, and take over its warnings."""
-        result = read_stored(self.folder / "result.json", RESULT_FORMAT)
-        self.warn(*result["warnings"])
-        return {name: value for name, value in result.items() if name not in _COMMON_FIELDS}
-
-    def warn(self, *sentences: str) -> None:
-        """Add sentences to the result's warnings."""
-        self.warnings = list(dict.fromkeys([*self.warnings, *sentences]))
-
-    def save_table(self, name: str, table: pd.DataFrame) -> None:
-        """Write `tables/NAME.csv`, without the index."""
-        text = spreadsheet_safe(table).to_csv(index=False, lineterminator="\r\n")
-        write_text(self.folder / "tables" / f"{name}.csv", text)
-
-    def finish(
-        self,
-        summary: str,
-        *,
-        scraps: dict[str, Any] | None = None,
-        exit_code: int = Exit.DONE,
-        **fields: Any,
-    ) -> None:
-        """Write `result.json`, and glue the summary and the headline figures in `scraps`.
-
-        The command line prints `summary` and ends with `exit_code`.
-        """
-        head = {"format": RESULT_FORMAT, "stage": self.name, "summary": summary}
-        tail = {"exit_code": int(exit_code), "warnings": self.warnings}
-        write_json(self.folder / "result.json", head | tail | fields)
-        for name, value in plain(
-            {"stage": self.name, "summary": summary, **(scraps or {})}
-        ).items():
-            if value is not None:
-                glue(name, value)

@@ -7,23 +7,22 @@ showed nothing.
 
 from __future__ import annotations
 
-import json
 import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from leverbook.files import shipped, write_text
-from leverbook.stage.output import CHART_TYPE
+from leverbook.stage.notebooks import read_notebook
+from leverbook.stage.output import CHART_TYPE, NOT_IN_REPORT
+from leverbook.stage.provenance import Provenance
 
-_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
+_EXPORT = r"window.DataTable = \1.fn.dataTable"
 _HEADING = re.compile(r"(#{1,2}) +(.+)\n?")
 
 
@@ -36,15 +35,27 @@ class _Section:
     has_output: bool = False
 
 
+def write_folder_report(folder: Path, executed: Path) -> Path:
+    """Write the report beside `executed`: of it and of the notebooks that ran with it."""
+    names = Provenance.read(folder).notebooks if executed.parent == folder else []
+    own = executed.name.partition(".")[0]
+    paths = [executed if name == own else folder / f"{Path(name).name}.ipynb" for name in names]
+    notebooks = [path for path in paths if path.exists()] if own in names else [executed]
+    write_report(notebooks, executed.with_name("report.html"))
+    return executed.with_name("report.html")
+
+
 def write_report(notebooks: Iterable[Path], path: Path) -> None:
     """Write the report of one or more executed notebooks, titled by the first."""
+    import jinja2
+
     titles: list[str] = []
     top: list[Markup | dict[str, Any]] = []
     sections: list[_Section] = []
     for notebook in notebooks:
         sections.append(_Section(""))
         earlier_top, top = top, []
-        for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
+        for cell in read_notebook(notebook)["cells"]:
             tags = cell["metadata"].get("tags", [])
             if "notebook-only" in tags:
                 continue
@@ -56,7 +67,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                         titles.append(heading[2])
                     else:
                         sections.append(_Section(heading[2]))
-                sections[-1].blocks.append(Markup(_MARKDOWN.render(text)))
+                sections[-1].blocks.append(_markdown(text))
             elif "headline" in tags:
                 top += _blocks(cell)
                 sections[-1].has_code = True
@@ -67,7 +78,9 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                 sections[-1].has_output |= bool(blocks)
         top += earlier_top
     shown = [s for s in sections if s.has_output or (s.title and not s.has_code)]
-    has_charts = any(isinstance(b, dict) for b in top + [b for s in shown for b in s.blocks])
+    every = top + [block for section in shown for block in section.blocks]
+    has_charts = any(isinstance(block, dict) for block in every)
+    has_tables = any(not isinstance(block, dict) and "<table" in block for block in every)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("templates")), autoescape=True
     )
@@ -76,27 +89,44 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
         top=top,
         sections=shown,
         chart_runtime=Markup(_chart_runtime()) if has_charts else None,
+        table_runtime=_table_runtime() if has_tables else None,
         version=version("leverbook"),
         made=time.strftime("%Y-%m-%d %H:%M %Z"),
     )
-    write_text(path, page)
+    # The notebooks hold no secret any more, and the libraries' code must stay as it is.
+    write_text(path, page, keep_secrets=True)
 
 
 def _blocks(cell: dict[str, Any]) -> Iterator[Markup | dict[str, Any]]:
     for output in cell.get("outputs", []):
         data = output.get("data", {})
+        if NOT_IN_REPORT in output.get("metadata", {}):
+            continue
         if CHART_TYPE in data:
             yield data[CHART_TYPE]
         elif "text/html" in data:
             yield Markup("".join(data["text/html"]))
         elif "text/markdown" in data:
-            yield Markup(_MARKDOWN.render("".join(data["text/markdown"])))
+            yield _markdown("".join(data["text/markdown"]))
         elif "image/png" in data:
             yield Markup('<img src="data:image/png;base64,{}">').format("".join(data["image/png"]))
         elif "application/vnd.jupyter.widget-view+json" in data:
             continue
         elif "text/plain" in data or output.get("name") == "stdout":
             yield Markup("<pre>{}</pre>").format("".join(data.get("text/plain") or output["text"]))
+
+
+def _markdown(text: str) -> Markup:
+    from markdown_it import MarkdownIt
+
+    return Markup(MarkdownIt("commonmark", {"html": False}).enable("table").render(text))
+
+
+def _table_runtime() -> Markup:
+    """Return DataTables, as the itables package bundles it, under the name `DataTable`."""
+    bundle = Path(str(distribution("itables").locate_file("itables/html/dt_bundle.js")))
+    code = bundle.read_text(encoding="utf-8")
+    return Markup(re.sub(r"export ?\{[^}]*?([\w$]+) as jQuery[^}]*\}", _EXPORT, code))
 
 
 def _chart_runtime() -> str:

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import signal
-import sqlite3
 import sys
 import tempfile
 import threading
@@ -16,15 +15,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
-from nbformat.sign import NotebookNotary
 
-from leverbook.errors import InputError
-from leverbook.files import replacing
+from leverbook.errors import InputError, storage_error
+from leverbook.files import PathLike, writing
 from leverbook.stage._startup import hiding
+from leverbook.stage.notebooks import read_notebook, save_executed
 
 # Papermill loads these for HDFS paths and to format the injected cell.
 with hiding("pyarrow.fs", "black"):
@@ -32,6 +30,7 @@ with hiding("pyarrow.fs", "black"):
 
 # How long further signals wait for a notebook that is cancelling jobs or restoring a card.
 CLEANUP_SECONDS = 60
+_OS_ERROR = re.compile(r"\[Errno (\d+)\] [^:]*(?:: '(.*?)'.*)?")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -123,27 +122,30 @@ class _Terminal:
         pass
 
 
-def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any]) -> None:
-    """Execute `source` and keep it as `executed`, also when a cell fails.
-
-    What the notebook writes to standard error is passed on as it comes.
-    """
+def run_notebook(
+    source: Path, executed: Path, parameters: Mapping[str, Any], copies: PathLike | None
+) -> None:
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     failure: BaseException | None = None
+    told = {"notebook": source.absolute(), "copies": Path(copies).absolute() if copies else ""}
+    # In hexadecimal after a letter, since the kernel reads its arguments as Python and templates.
+    arguments = [f"--Leverbook.{k}=x{str(v).encode().hex()}" for k, v in told.items()]
     # A socket's path must be short, and TMPDIR on a cluster often is not.
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets, replacing(executed) as scratch:
-        kernel = _Kernel(sockets)
+    with tempfile.TemporaryDirectory(dir="/tmp") as private:
+        kernel, scratch = _Kernel(private), Path(private, "executed.ipynb")
         try:
-            with kernel.receiving_signals():
-                notebook = papermill.execute_notebook(
+            with kernel.receiving_signals(), writing(scratch):
+                papermill.execute_notebook(
                     _unformatted(source),
                     _unformatted(scratch),
                     parameters=dict(parameters),
                     kernel_name="python3",
                     kernel_manager_class=kernel.manager_class(),
+                    extra_arguments=arguments,
                     on_cell_execute=kernel.before_cell,
                     progress_bar=False,
                     request_save_on_cell_execute=False,
+                    autosave_cell_every=0,
                     stderr_file=_Terminal(),
                     start_timeout=300,
                 )
@@ -156,11 +158,15 @@ def run_notebook(source: Path, executed: Path, parameters: Mapping[str, Any]) ->
             if kernel.was_interrupted:
                 raise KeyboardInterrupt from None
             raise NotebookFault(f"{source}: its kernel died, perhaps for lack of memory.") from None
-        else:
-            if any(cell.metadata.papermill.status != "completed" for cell in notebook.cells):
-                failure = KeyboardInterrupt()
-            notebook.metadata.papermill.output_path = str(executed)
-            _write_trusted(notebook, scratch)
+        notebook = read_notebook(scratch)
+    if not failure and any(
+        cell["metadata"]["papermill"]["status"] != "completed" for cell in notebook["cells"]
+    ):
+        failure = KeyboardInterrupt()
+    notebook["metadata"]["papermill"]["output_path"] = str(executed)
+    # A refusal leaves the notebook of an earlier result as it is.
+    if not isinstance(failure, InputError):
+        save_executed(notebook, executed)
     if failure:
         raise failure
 
@@ -171,15 +177,11 @@ def _unformatted(path: Path) -> str:
 
 
 def _explain(error: papermill.PapermillExecutionError, executed: Path) -> BaseException:
-    if error.ename == "InputError":
+    if error.ename == "InputError" or "".join(error.traceback).startswith("InputError: "):
         return InputError(error.evalue)
+    found = _OS_ERROR.fullmatch(error.evalue)
+    if found and (accident := storage_error(int(found[1]), found[2] or executed.parent)):
+        return accident
     if error.ename == "KeyboardInterrupt":
         return KeyboardInterrupt()
     return NotebookFault(_COLOUR.sub("", "\n".join([*error.traceback, f"See {executed}"])))
-
-
-def _write_trusted(notebook: nbformat.NotebookNode, path: Path) -> None:
-    """Sign what we just ran, since JupyterLab draws charts only in a trusted notebook."""
-    nbformat.write(notebook, path)
-    with suppress(OSError, sqlite3.Error):
-        NotebookNotary().sign(nbformat.read(path, as_version=4))

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.files import PathLike
+from leverbook.files import PathLike, outputs_folder
 
 _FIRST_COLUMNS = ["run", "stage", "summary", "path"]
 
@@ -16,8 +16,7 @@ def find_outputs(folder: PathLike | None = None) -> Path:
     """Return `folder`, or `outputs/`: beside `notebooks/` if JupyterLab has started us there."""
     if folder:
         return Path(folder).expanduser()
-    here = Path.cwd()
-    return (here.parent if here.name == "notebooks" else here) / "outputs"
+    return outputs_folder()
 
 
 def run_table(outputs: PathLike) -> pd.DataFrame:

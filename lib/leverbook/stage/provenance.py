@@ -1,0 +1,49 @@
+"""`provenance.json`: when and how a stage's folder was made, and what the stage wrote there.
+
+It is apart from `result.json` so that the same input always gives the same result file.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from leverbook.errors import InputError
+from leverbook.files import read_stored, write_json
+
+PROVENANCE = "provenance.json"
+
+
+@dataclass
+class Provenance:
+    created: str | None = None
+    directory: str | None = None
+    commit: str | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    # The executed notebooks that make up the report, in order.
+    notebooks: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> Provenance:
+        """A folder from the first release has none, and a damaged one loses nothing of worth."""
+        with suppress(InputError, msgspec.ValidationError):
+            return msgspec.convert(read_stored(folder / PROVENANCE), cls)
+        return cls()
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / PROVENANCE, {"format": 1, **asdict(self)})
+
+
+def current_commit() -> str | None:
+    """Return the commit of the working directory's repository, if it is in one."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--short", "HEAD"]
+        found = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+        return found.stdout.strip()
+    return None
