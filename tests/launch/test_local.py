@@ -10,7 +10,7 @@ import pytest
 
 from leverbook import InputError, jobs
 from leverbook.jobs import launching
-from leverbook.jobs.sidecars import Companion
+from leverbook.jobs.sidecars import Sidecar
 from support.workloads import WAITS, run_script, wait_for, write_workload
 
 ECHOES = """
@@ -194,10 +194,10 @@ def test_companions_surround_a_run_that_fails(tmp_path, monkeypatch):
 
     beside = [["sh", "-c", "trap 'echo stopped >>order; exit' TERM; : >up; sleep 600 & wait"]]
     planned = [
-        Companion("a", before=says("before"), beside=beside, after=says("after"), env={"A": "1"}),
-        Companion("b", before=[["false"]], files={"b.conf": "job @JOB_ID@"}),
+        Sidecar("a", before=says("before"), beside=beside, after=says("after"), env={"A": "1"}),
+        Sidecar("b", before=[["false"]], files={"b.conf": "job @JOB_ID@"}),
     ]
-    monkeypatch.setattr("leverbook.jobs.manifest.plan_companions", lambda plan: planned)
+    monkeypatch.setattr("leverbook.jobs.run_setup.plan_sidecars", lambda plan: planned)
     script = """
         import os, sys, time
         os.chdir(sys.argv[1] + "/..")

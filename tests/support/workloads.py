@@ -13,7 +13,7 @@ WAITS = """
 import os, pathlib, sys, time
 work = pathlib.Path(sys.argv[1])
 with open(work / "began", "a") as file:
-    file.write(os.environ["RANK"] + "\\n")
+    file.write(os.environ.get("RANK", "0") + "\\n")
 while not (work / "go").exists():
     time.sleep(0.05)
 """

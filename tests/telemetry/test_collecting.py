@@ -15,7 +15,7 @@ import yaml
 
 from leverbook import InputError
 from leverbook.jobs import Site, Workload, launch, load_site, load_workload, read_run
-from leverbook.jobs.collectors import collect, companions
+from leverbook.jobs.collectors import collect, sidecars
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.onnode import sampler
 from leverbook.telemetry import gpu_usage, host_usage, measure_energy, read_telemetry, run_foms
@@ -140,7 +140,7 @@ def test_the_workload_does_not_run_when_omnistat_cannot_start(tmp_path):
 def planned(folder, env=None, **telemetry):
     site = Site(telemetry=telemetry, path=folder / "site.yaml")
     workload = Workload(command="true", env=env or {})
-    return companions(RunPlan(workload, site, folder / "run", folder, uses_slurm=True))
+    return sidecars(RunPlan(workload, site, folder / "run", folder, uses_slurm=True))
 
 
 @pytest.mark.parametrize(

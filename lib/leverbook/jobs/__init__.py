@@ -1,20 +1,26 @@
 """Run a workload on SLURM or this machine, and read the folder that it leaves."""
 
 from leverbook.jobs.allocation import Allocation, NodeOutput, allocate
+from leverbook.jobs.bare_command import save_workload, workload_from_command
 from leverbook.jobs.drafting import draft_site
 from leverbook.jobs.job_monitor import AllocationError
 from leverbook.jobs.launching import batch_script, launch, unfinished_folder
+from leverbook.jobs.node_probe import NodeProbe, site_limits
+from leverbook.jobs.requests import placeholder_values, schedule, site_variables
 from leverbook.jobs.scaling import scaled_workloads, scaling_kind, scaling_table
 from leverbook.jobs.site import Site, load_site
-from leverbook.jobs.survey import Survey, site_limits
-from leverbook.jobs.workload import Workload, example_workload, load_workload
+from leverbook.jobs.workload import Workload, example_workload, load_workload, stated_keys
 from leverbook.runs import Failure, Run, is_run, read_run
+
+# Its name in the first release.
+Survey = NodeProbe
 
 __all__ = [
     "Allocation",
     "AllocationError",
     "Failure",
     "NodeOutput",
+    "NodeProbe",
     "Run",
     "Site",
     "Survey",
@@ -27,10 +33,16 @@ __all__ = [
     "launch",
     "load_site",
     "load_workload",
+    "placeholder_values",
     "read_run",
+    "save_workload",
     "scaled_workloads",
     "scaling_kind",
     "scaling_table",
+    "schedule",
     "site_limits",
+    "site_variables",
+    "stated_keys",
     "unfinished_folder",
+    "workload_from_command",
 ]

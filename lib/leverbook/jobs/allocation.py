@@ -7,23 +7,25 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike, write_text
-from leverbook.jobs import manifest, preflight, requests, slurm
+from leverbook.files import PathLike, write_json
+from leverbook.jobs import preflight, requests, slurm
 from leverbook.jobs.failures import INTERRUPTED
-from leverbook.jobs.job_monitor import AllocationError, Holding
-from leverbook.jobs.manifest import UNFINISHED, read_outcome
-from leverbook.jobs.script import Need
+from leverbook.jobs.job_monitor import AllocationError, JobMonitor
+from leverbook.jobs.run_outcome import close_run, read_outcome
+from leverbook.jobs.run_setup import prepare
+from leverbook.jobs.script import JobSpec
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.slurm import JobStatus
 from leverbook.jobs.workload import Workload
-from leverbook.runs import Failure, Run, is_run, read_run
+from leverbook.onnode.request import Request
+from leverbook.runs import UNFINISHED, Failure, Run, create_run, is_run, read_run
 
 Tell = Callable[[str], object]
 
@@ -55,21 +57,21 @@ def allocate(
 
     The job is submitted when it is first needed. `time_s` is cut to the partition's limit.
     """
-    need = preflight.need_of(workload, site, exclude, time_s, probe)
-    if time_s and need.kind == "sbatch":
-        longest = preflight.longest_time_s(site, need.cluster)
-        need = replace(need, time_s=min(time_s, longest or time_s))
-    allocation = Allocation(need, Path(os.path.abspath(folder)), tell)
+    spec = preflight.job_spec(workload, site, exclude, time_s, probe)
+    if time_s and spec.kind == "sbatch":
+        longest = preflight.longest_time_s(site, spec.cluster)
+        spec = replace(spec, time_s=min(time_s, longest or time_s))
+    allocation = Allocation(spec, Path(os.path.abspath(folder)), tell)
     if not allocation.jobs:
-        preflight.check_nodes(need)
+        preflight.check_nodes(spec)
     return allocation
 
 
 class Allocation:
-    def __init__(self, need: Need, folder: Path, tell: Tell) -> None:
+    def __init__(self, spec: JobSpec, folder: Path, tell: Tell) -> None:
         self.folder = folder
-        self._need, self._tell = need, tell
-        self._holding = Holding(need, folder, tell)
+        self._spec, self._tell = spec, tell
+        self._monitor = JobMonitor(spec, folder, tell)
 
     def __enter__(self) -> Self:
         return self
@@ -80,39 +82,39 @@ class Allocation:
     @property
     def jobs(self) -> list[dict[str, str | None]]:
         """The `job_id` and end `state` of every job so far."""
-        return [{"job_id": job.job_id, "state": job.state} for job in self._holding.jobs]
+        return [{"job_id": job.job_id, "state": job.state} for job in self._monitor.jobs]
 
     @property
     def job_id(self) -> str | None:
-        return self._holding.job.job_id if self._holding.jobs else None
+        return self._monitor.job.job_id if self._monitor.jobs else None
 
     @property
     def nodes(self) -> list[str]:
         """The current job's nodes, once they have proved their mounts."""
-        ready = self._holding.jobs and self._holding.job.read("ready.json")
+        ready = self._monitor.jobs and self._monitor.job.read("ready.json")
         return json.loads(ready)["nodes"] if ready else []
 
     @property
     def bad_nodes(self) -> dict[str, str]:
-        return dict(self._holding.bad_nodes)
+        return dict(self._monitor.bad_nodes)
 
     def exclude(self, hosts: Iterable[str], reason: str) -> None:
         """Keep these nodes out of later jobs, and give up the current one if it has any."""
         found = dict.fromkeys(hosts, reason)
-        self._holding.bad_nodes = found | self._holding.bad_nodes
-        self._holding.save()
-        if found.keys() & set(self.nodes) and self._need.kind != "local":
+        self._monitor.bad_nodes = found | self._monitor.bad_nodes
+        self._monitor.save()
+        if found.keys() & set(self.nodes) and self._spec.kind != "local":
             self.release()
 
     def onnode(self, module: str, *args: object, container: bool = False) -> list[str]:
-        plan = self._plan(self._need.workload, self.folder)
+        plan = self._plan(self._spec.workload, self.folder)
         return plan.onnode(module, *args, container=container)
 
     def wait(self) -> list[str]:
         """Return the nodes, once a job holds them. Raises AllocationError."""
-        holding = self._holding
-        holding.ensure()
-        holding.wait_until(lambda: holding.has("ready.json"), lambda: False)
+        monitor = self._monitor
+        monitor.ensure()
+        monitor.wait_until(lambda: monitor.has("ready.json"), lambda: False)
         return self.nodes
 
     def run(
@@ -125,33 +127,33 @@ class Allocation:
         folder = Path(os.path.abspath(folder))
         if is_run(folder) and (run := read_run(folder)).state != UNFINISHED:
             return run
-        if workload.nodes > self._need.workload.nodes:
+        if workload.nodes > self._spec.workload.nodes:
             raise InputError(f"{workload.path}: needs more nodes than were allocated; lower them.")
-        prepared = manifest.prepare(self._plan(workload, folder), profile)
+        prepared = prepare(self._plan(workload, folder), profile)
         is_new = not is_run(folder)
         if is_new:
-            manifest.open_run(folder, prepared.manifest)
-        for note in prepared.manifest["notes"] if is_new else []:
+            create_run(folder, prepared.manifest)
+        for note in prepared.manifest.notes if is_new else []:
             self._tell(note)
-        self._holding.outline = requests.outline(prepared.request, self._need.kind != "local")
+        self._monitor.outline = requests.outline(prepared.request, self._spec.kind != "local")
         record = read_run(folder).manifest
-        request = prepared.request | {"id": record["id"], "is_last": is_last}
-        queued = self._queue_path(record["submitted"], record["id"])
+        request = replace(prepared.request, id=record.id, is_last=is_last)
+        queued = self._queue_path(record.submitted, record.id)
         try:
-            return self._see_through(folder, request, queued)
+            return self._run_to_end(folder, request, queued)
         finally:
             queued.unlink(missing_ok=True)
 
-    def _see_through(self, folder: Path, request: Mapping[str, Any], queued: Path) -> Run:
-        holding = self._holding
+    def _run_to_end(self, folder: Path, request: Request, queued: Path) -> Run:
+        monitor = self._monitor
         try:
             status = self._serve(folder, request, queued)
-            if request["is_last"] and not status.has_ended:
-                status = holding.settle()
+            if request.is_last and not status.has_ended:
+                status = monitor.settle()
             elif read_outcome(folder).get("exit_code") != 0 and not status.has_ended:
                 # The ranks may have died because the scheduler is ending the job.
-                is_ending = holding.has("exit") or holding.status().state != "RUNNING"
-                status = holding.settle() if is_ending else status
+                is_ending = monitor.has("exit") or monitor.status().state != "RUNNING"
+                status = monitor.settle() if is_ending else status
         except AllocationError as error:
             state = error.status.state if error.status.has_ended else "FAILED"
             return self._close(folder, replace(error.status, state=state), error.failure)
@@ -165,25 +167,25 @@ class Allocation:
             self.exclude(run.failure.nodes, run.failure.message)
         return run
 
-    def _serve(self, folder: Path, request: Mapping[str, Any], queued: Path) -> JobStatus:
-        holding = self._holding
+    def _serve(self, folder: Path, request: Request, queued: Path) -> JobStatus:
+        monitor = self._monitor
         if not queued.exists() and not read_outcome(folder):
             # Queued before the job exists, so that it does the work with no launcher alive.
             queued.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_text(queued, json.dumps(request), keep_secrets=True)
-            holding.ensure()
-        elif holding.jobs and request["kind"] == "run":
-            self._tell(f"Found job {self.job_id or holding.job.name} again.")
-        return holding.wait_until(
+            write_json(queued, request, keep_secrets=True)
+            monitor.ensure()
+        elif monitor.jobs and request.kind == "run":
+            self._tell(f"Found job {self.job_id or monitor.job.name} again.")
+        return monitor.wait_until(
             lambda: "finished" in read_outcome(folder), lambda: bool(read_outcome(folder))
         )
 
     def cancel(self, folder: Path) -> Run:
         """Cancel the job under the unfinished run in `folder`, and record what became of it."""
         status, failure = JobStatus("CANCELLED"), INTERRUPTED
-        if self._holding.jobs:
-            status = self._holding.end("cancel", lambda: _is_idle(folder))
-            job = self._holding.job
+        if self._monitor.jobs:
+            status = self._monitor.end("cancel", lambda: _is_idle(folder))
+            job = self._monitor.job
             message = f"You interrupted it, and job {job.job_id or job.name} was cancelled."
             if job.kind == "salloc":
                 message = "You interrupted it. The run was ended; your allocation is untouched."
@@ -198,9 +200,9 @@ class Allocation:
         return self._close(folder, JobStatus("CANCELLED", self.job_id, status.nodes), failure)
 
     def _close(self, folder: Path, status: JobStatus, failure: Failure | None = None) -> Run:
-        self._holding.hide_secrets()
-        job = {"back_end": self._need.kind, "jobs": self.jobs, "bad_nodes": self.bad_nodes}
-        return manifest.close_run(read_run(folder), status, job, failure)
+        self._monitor.hide_secrets()
+        known = {"back_end": self._spec.kind, "jobs": self.jobs, "bad_nodes": self.bad_nodes}
+        return close_run(read_run(folder), status, failure, **known)
 
     def on_each_node(
         self,
@@ -215,11 +217,11 @@ class Allocation:
         held = self.wait()
         # srun numbers its tasks in the job's order, whatever order it is given.
         hosts = [host for host in held if hosts is None or host in hosts]
-        folder = Path(tempfile.mkdtemp(prefix="errand-", dir=self.folder))
-        plan = self._plan(self._need.workload, folder)
-        request = requests.errand_request(plan, argv, hosts, container, together)
-        request |= {"id": secrets.token_hex(4), "time_s": timeout_s}
-        queued = self._queue_path(time.time(), request["id"])
+        folder = Path(tempfile.mkdtemp(prefix="command-", dir=self.folder))
+        plan = self._plan(self._spec.workload, folder)
+        request = requests.command_request(plan, argv, hosts, container, together)
+        request = replace(request, id=secrets.token_hex(4), time_s=timeout_s)
+        queued = self._queue_path(time.time(), request.id)
         try:
             self._serve(folder, request, queued)
         finally:
@@ -237,14 +239,14 @@ class Allocation:
 
     def release(self) -> None:
         """Give the nodes back, ending what still runs on them."""
-        holding = self._holding
-        if holding.jobs and not holding.job.state:
-            holding.end("cancel" if any(self.folder.glob("queue/*")) else "release")
-        holding.hide_secrets()
+        monitor = self._monitor
+        if monitor.jobs and not monitor.job.state:
+            monitor.end("cancel" if any(self.folder.glob("queue/*")) else "release")
+        monitor.hide_secrets()
 
     def _plan(self, workload: Workload, folder: Path) -> RunPlan:
-        uses_slurm = self._need.kind != "local"
-        return RunPlan(workload, self._need.site, folder, self.folder / "code", uses_slurm)
+        uses_slurm = self._spec.kind != "local"
+        return RunPlan(workload, self._spec.site, folder, self.folder / "code", uses_slurm)
 
     def _queue_path(self, submitted: float, request_id: str) -> Path:
         return self.folder / "queue" / f"{submitted:.3f}-{request_id}.json"

@@ -47,7 +47,7 @@ class Job:
         except OSError:
             return None
 
-    def own_word(self) -> str | None:
+    def recorded_state(self) -> str | None:
         """Return the end state that the job's own files show, for when nobody else knows."""
         log = self.read("job.log") or ""
         if found := re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO (\w+))?", log):
@@ -107,7 +107,7 @@ class Detached:
     def status(self, job: Job) -> JobStatus:
         if self._process(job):
             return JobStatus("RUNNING", job.job_id)
-        if state := job.own_word():
+        if state := job.recorded_state():
             return JobStatus(state, job.job_id)
         if job.submit_host != socket.gethostname():
             return JobStatus(UNKNOWN, job.job_id, reason=f"it was started on {job.submit_host}")

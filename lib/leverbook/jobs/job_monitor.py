@@ -16,7 +16,7 @@ from leverbook.files import read_stored, write_json, write_text
 from leverbook.jobs import preflight, slurm
 from leverbook.jobs.backends import Job, back_end
 from leverbook.jobs.failures import EXCERPT_LINES, by_state, tail
-from leverbook.jobs.script import Need, render_script, sbatch_flags, stage_code
+from leverbook.jobs.script import JobSpec, render_script, sbatch_flags, stage_code
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus
 from leverbook.onnode.records import public_script
 from leverbook.runs import Failure
@@ -43,9 +43,9 @@ class AllocationError(Exception):
         self.failure, self.status = failure, status
 
 
-class Holding:
-    def __init__(self, need: Need, folder: Path, tell: Callable[[str], object]) -> None:
-        self.need, self.folder, self.tell = need, folder, tell
+class JobMonitor:
+    def __init__(self, spec: JobSpec, folder: Path, tell: Callable[[str], object]) -> None:
+        self.spec, self.folder, self.tell = spec, folder, tell
         self.outline: Sequence[str] = ()
         self.jobs: list[Job] = []
         self.bad_nodes: dict[str, str] = {}
@@ -78,7 +78,7 @@ class Holding:
         job = self.job
         job.job_id = job.job_id or (job.read("started") or "").partition(" ")[0] or None
         status = back_end(job.kind).status(job)
-        if status.state in PATIENCE_SECONDS and (state := job.own_word()):
+        if status.state in PATIENCE_SECONDS and (state := job.recorded_state()):
             status = replace(status, state=state)
         job.job_id = job.job_id or status.job_id
         if status.has_ended and not job.state:
@@ -126,9 +126,9 @@ class Holding:
                 if status.state not in PATIENCE_SECONDS or status.state != was:
                     answered = now
                 was = status.state
-                if status.has_ended or self._is_hopeless(status, now - answered):
+                if status.has_ended or self._should_give_up(status, now - answered):
                     return status
-                told = self._tell_news(status, told)
+                told = self._report_wait(status, told)
                 # Asking about a process of this machine troubles nobody.
                 longest = LONGEST_POLL_SECONDS if self.job.kind == "sbatch" else FIRST_POLL_SECONDS
                 interval = min(longest, interval * 1.5)
@@ -136,7 +136,7 @@ class Holding:
             time.sleep(min(1.0, 0.05 + (now - began) / 100))
         return JobStatus("RUNNING", self.job.job_id)
 
-    def _is_hopeless(self, status: JobStatus, silent_s: float) -> bool:
+    def _should_give_up(self, status: JobStatus, silent_s: float) -> bool:
         if status.state == GONE and not self.job.job_id:
             return silent_s > (
                 PATIENCE_SECONDS[GONE] if self.job.is_accepted else SUBMISSION_SECONDS
@@ -145,7 +145,7 @@ class Holding:
             return bool(_NEVER_STARTS.match(status.reason))
         return silent_s > PATIENCE_SECONDS.get(status.state, float("inf"))
 
-    def _tell_news(self, status: JobStatus, told: str) -> str:
+    def _report_wait(self, status: JobStatus, told: str) -> str:
         if status.state == "PENDING" and status.reason != "None":
             news = f"Job {status.job_id} waits in the queue ({status.reason})."
         elif status.state == UNKNOWN:
@@ -169,7 +169,7 @@ class Holding:
                 self.bad_nodes.setdefault(host, "failed under a job")
         self.save()
         can_retry = failure.blame == "node" or failure.cause == "unserved"
-        if not can_retry or self._replacements >= self.need.site.resubmits + (not self.job.job_id):
+        if not can_retry or self._replacements >= self.spec.site.resubmits + (not self.job.job_id):
             raise AllocationError(failure, status)
         self._replacements += 1
         self.tell(failure.message)
@@ -186,7 +186,7 @@ class Holding:
             if path := self._missing_everywhere(broken):
                 message = (
                     f"{path} is on no node of job {job.job_id}, nor on this machine; "
-                    f"correct it in {self.need.site.source}."
+                    f"correct it in {self.spec.site.source}."
                 )
                 return Failure("site", "setup", message, excerpt=excerpt)
             self.bad_nodes |= broken
@@ -217,29 +217,29 @@ class Holding:
         """A misspelt path is no reason to shun a node, or to queue again."""
         reason, *others = set(broken.values())
         path = reason.removeprefix("cannot read ")
-        is_common = not others and len(broken) == self.need.workload.nodes and path != reason
+        is_common = not others and len(broken) == self.spec.workload.nodes and path != reason
         return path if is_common and not os.path.exists(path) else None
 
     def _submit(self) -> None:
-        exclude = list(dict.fromkeys([*self.need.exclude, *self.bad_nodes]))
-        need = replace(self.need, exclude=exclude)
+        exclude = list(dict.fromkeys([*self.spec.exclude, *self.bad_nodes]))
+        spec = replace(self.spec, exclude=exclude)
         try:
             if self.jobs or self.bad_nodes:
-                preflight.check_nodes(need)
+                preflight.check_nodes(spec)
         except InputError as error:
             failure = Failure("scheduler", "rejected", str(error))
             raise AllocationError(failure, JobStatus("FAILED")) from None
         name, folder = f"leverbook-{secrets.token_hex(5)}", self.folder / str(len(self.jobs) + 1)
         stage_code(self.folder / "code")
         (self.folder / "queue").mkdir(mode=0o700, exist_ok=True)
-        script = render_script(need, name, folder, self.outline)
+        script = render_script(spec, name, folder, self.outline)
         write_text(folder / "batch.sh", script, keep_secrets=True)
-        job = Job(name, need.kind, folder, time.time(), socket.gethostname(), cluster=need.cluster)
+        job = Job(name, spec.kind, folder, time.time(), socket.gethostname(), cluster=spec.cluster)
         self.jobs.append(job)
         self.save()
         try:
-            flags = [word for flag in sbatch_flags(need, name) for word in flag]
-            back_end(need.kind).submit(job, flags)
+            flags = [word for flag in sbatch_flags(spec, name) for word in flag]
+            back_end(spec.kind).submit(job, flags)
         except slurm.Rejected as error:
             job.state = "FAILED"
             message = f"SLURM refused the job: {' '.join(str(error).split())}"
@@ -248,15 +248,15 @@ class Holding:
             ) from None
         finally:
             self.save()
-        if need.kind == "sbatch":
+        if spec.kind == "sbatch":
             without = f", without {collect_hosts(self.bad_nodes)}" if self.bad_nodes else ""
             self.tell(f"Submitted job {job.job_id or name}{without}.")
 
     def end(self, order: str, has_stopped: Callable[[], bool] = lambda: True) -> JobStatus:
-        """Tell the holder to `release` or `cancel`, then make sure that the job ends."""
+        """Tell the node agent to `release` or `cancel`, then make sure that the job ends."""
         (self.job.folder / order).touch()
         deadline = time.monotonic() + ENDING_SECONDS
-        # A holder that has the time stops the collectors properly; scancel would not leave it.
+        # A node agent that has the time stops the collectors properly; scancel would not leave it.
         while self.has("ready.json") and not self.has("exit") and time.monotonic() < deadline:
             if order == "cancel" and has_stopped():
                 break
@@ -272,6 +272,10 @@ class Holding:
             if status.state in PATIENCE_SECONDS:
                 break
             time.sleep(pause := min(4.0, pause * 2))
-        if not status.has_ended and status.state != "RUNNING" and (state := self.job.own_word()):
+        if (
+            not status.has_ended
+            and status.state != "RUNNING"
+            and (state := self.job.recorded_state())
+        ):
             return replace(status, state=state)
         return status

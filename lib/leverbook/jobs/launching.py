@@ -9,19 +9,19 @@ from pathlib import Path
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, lock_file, outputs_folder, set_aside
-from leverbook.jobs import manifest, preflight, requests
+from leverbook.jobs import preflight, requests
 from leverbook.jobs.allocation import Allocation, Tell, quiet
-from leverbook.jobs.manifest import UNFINISHED
-from leverbook.jobs.script import Need, render_script
+from leverbook.jobs.run_setup import prepare
+from leverbook.jobs.script import JobSpec, render_script
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
 from leverbook.onnode.records import public_script
-from leverbook.runs import MANIFEST, Run, is_run, read_run
+from leverbook.runs import MANIFEST, RUN_FOLDERS, UNFINISHED, Run, is_run, read_run
 
 # Long enough for the kernel of a launcher that was killed to notice and leave.
 LOCK_SECONDS = 8
-_RUN_ENTRIES = (*manifest.FOLDERS, "job", "platform", "outcome.json")
+_RUN_ENTRIES = (*RUN_FOLDERS, "dumps", "job", "platform", "outcome.json")
 _STAGE_ENTRIES = ("result.json", "report.html", "launch.ipynb", "tables")
 
 
@@ -41,10 +41,10 @@ def launch(
     An earlier run there is kept under `earlier/`, or with `reuse` is returned if it is this same
     run and completed. An interrupt cancels the job and is raised again.
     """
-    folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
-    asked = manifest.prepare(_plan(need, folder), profile).manifest
+    folder, spec = Path(os.path.abspath(folder)), preflight.job_spec(workload, site, exclude)
+    asked = prepare(_plan(spec, folder), profile).manifest
     earlier = read_run(folder) if is_run(folder) and not fresh else None
-    is_same = earlier is not None and earlier.manifest["digest"] == asked["digest"]
+    is_same = earlier is not None and earlier.manifest.digest == asked.digest
     if earlier and is_same and reuse and earlier.state == "COMPLETED":
         return earlier
     is_resuming = earlier is not None and earlier.state == UNFINISHED
@@ -55,15 +55,15 @@ def launch(
         )
     if not is_run(folder):
         _check_vacant(folder)
-        preflight.check_nodes(need)
+        preflight.check_nodes(spec)
     with _locked(folder):
         if is_run(folder) and not is_resuming:
             if read_run(folder).state == UNFINISHED:
-                Allocation(need, folder / "job", quiet).cancel(folder)
-            preflight.check_nodes(need)
+                Allocation(spec, folder / "job", quiet).cancel(folder)
+            preflight.check_nodes(spec)
             kept = set_aside(folder, (*_STAGE_ENTRIES, *_RUN_ENTRIES, MANIFEST))
             tell(f"The earlier run is kept in {kept}.")
-        allocation = Allocation(need, folder / "job", tell)
+        allocation = Allocation(spec, folder / "job", tell)
         return allocation.run(workload, folder, profile=profile, is_last=True)
 
 
@@ -71,10 +71,10 @@ def batch_script(
     workload: Workload, site: Site, folder: PathLike, *, exclude: str | None = None
 ) -> str:
     """Return the script that `launch` would submit. Nothing is written, and SLURM is not asked."""
-    folder, need = Path(os.path.abspath(folder)), preflight.need_of(workload, site, exclude)
-    plan = _plan(need, folder)
-    outline = requests.outline(manifest.prepare(plan, True).request, plan.uses_slurm)
-    return public_script(render_script(need, "leverbook", folder / "job" / "1", outline))
+    folder, spec = Path(os.path.abspath(folder)), preflight.job_spec(workload, site, exclude)
+    plan = _plan(spec, folder)
+    outline = requests.outline(prepare(plan, True).request, plan.uses_slurm)
+    return public_script(render_script(spec, "leverbook", folder / "job" / "1", outline))
 
 
 def unfinished_folder(workload: Workload) -> Path | None:
@@ -82,13 +82,13 @@ def unfinished_folder(workload: Workload) -> Path | None:
     for folder in sorted(outputs_folder().glob("launch-*"), reverse=True):
         with suppress(InputError):
             run = read_run(folder)
-            if run.state == UNFINISHED and run.manifest["workload"]["path"] == str(workload.path):
+            if run.state == UNFINISHED and run.manifest.workload.path == str(workload.path):
                 return folder
     return None
 
 
-def _plan(need: Need, folder: Path) -> RunPlan:
-    return RunPlan(need.workload, need.site, folder, folder / "job" / "code", need.kind != "local")
+def _plan(spec: JobSpec, folder: Path) -> RunPlan:
+    return RunPlan(spec.workload, spec.site, folder, folder / "job" / "code", spec.kind != "local")
 
 
 def _check_vacant(folder: Path) -> None:

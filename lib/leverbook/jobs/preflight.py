@@ -5,39 +5,39 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.hardware.nodes import read_exclude
 from leverbook.jobs import slurm
 from leverbook.jobs.backends import choose_kind
-from leverbook.jobs.script import Need
+from leverbook.jobs.script import JobSpec
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import ProfilerSettings, Workload
+from leverbook.onnode.request import Request
 from leverbook.schema import suggest
 from leverbook.text import placeholders
 from leverbook.text.durations import clock, seconds
 
 
-def need_of(
+def job_spec(
     workload: Workload,
     site: Site,
     exclude: Iterable[str] | str | None = None,
     time_s: float | None = None,
     probe: bool = True,
-) -> Need:
+) -> JobSpec:
     entries = [exclude] if isinstance(exclude, str) else list(exclude or ())
     hosts = [host for entry in [*site.exclude, *entries] for host in read_exclude(entry)]
     time_s = time_s or seconds(workload.time or site.time or "")
     kind = choose_kind(site, workload.nodes)
-    return Need(workload, site, kind, time_s, list(dict.fromkeys(hosts)), probe)
+    return JobSpec(workload, site, kind, time_s, list(dict.fromkeys(hosts)), probe)
 
 
-def check_files(plan: RunPlan, request: Mapping[str, Any]) -> None:
-    workload, site, argv = plan.workload, plan.site, request["argv"]
+def check_files(plan: RunPlan, request: Request) -> None:
+    workload, site, argv = plan.workload, plan.site, request.argv
     if "\\" in str(plan.code) and plan.uses_slurm:
         raise InputError(
             f"{plan.folder}: SLURM drops a backslash from a path; choose another --out."
@@ -57,24 +57,22 @@ def check_files(plan: RunPlan, request: Mapping[str, Any]) -> None:
             "give its path from that folder."
         )
     program = str(workload.folder / argv[0]) if "/" in argv[0] else argv[0]
-    if not (
-        plan.uses_slurm or site.setup or shutil.which(program, path=request["env"].get("PATH"))
-    ):
+    if not (plan.uses_slurm or site.setup or shutil.which(program, path=request.env.get("PATH"))):
         raise InputError(
             f"{workload.path}: 'command' starts with {argv[0]!r}, which is no program here; "
             "activate its environment, or write {python} for the Python that runs Leverbook."
         )
 
 
-def advice(plan: RunPlan, request: Mapping[str, Any]) -> list[str]:
+def advice(plan: RunPlan, request: Request) -> list[str]:
     """Return warnings about what is allowed and probably not meant."""
     workload, site, warnings = plan.workload, plan.site, []
-    if workload.nodes > 1 and not plan.uses_slurm:
+    if workload.nodes > 1 and not plan.uses_slurm and request.once_per != "job":
         warnings.append(
             "With no cluster, the ranks of every node share this machine, "
             "so the figures say nothing about a network."
         )
-    if request["env"].get("LD_LIBRARY_PATH"):
+    if request.env.get("LD_LIBRARY_PATH"):
         warnings.append(
             "`env` replaces LD_LIBRARY_PATH, which can hide the GPU's libraries; "
             "extend it in the site's `setup` lines instead."
@@ -96,10 +94,16 @@ def check_ranks(plan: RunPlan) -> None:
             f"{workload.path}: torchrun's --standalone keeps each of the {workload.nodes} nodes "
             "to itself; remove it."
         )
-    if workload.uses_torchrun:
+    container = plan.site.container
+    if container and workload.started_per == "job" and workload.nodes > 1:
+        raise InputError(
+            f"{workload.path}: the command starts its own tasks, which would be outside the "
+            f"container of {plan.site.source}; give one node's command, without srun or mpirun."
+        )
+    if workload.uses_torchrun and workload.started_per == "node":
         _check_torchrun_nodes(plan)
     ranks = workload.profile.ranks if isinstance(workload.profile, ProfilerSettings) else None
-    if isinstance(ranks, list) and not workload.uses_torchrun:
+    if isinstance(ranks, list) and workload.started_per == "rank":
         for rank in ranks:
             if not 0 <= rank < workload.ranks:
                 raise InputError(
@@ -122,23 +126,23 @@ def _check_torchrun_nodes(plan: RunPlan) -> None:
         )
 
 
-def check_nodes(need: Need) -> None:
+def check_nodes(spec: JobSpec) -> None:
     """SLURM accepts a job that can never start, and keeps it in the queue."""
-    workload, site = need.workload, need.site
+    workload, site = spec.workload, spec.site
     for key in ("image", "overlay"):
         path = getattr(site.container, key, None)
         if path and os.path.isabs(path) and not os.path.exists(path):
             raise InputError(f"{site.source}: {path} does not exist; correct 'container.{key}'.")
-    if need.kind == "salloc" and len(need.own_hosts()) < workload.nodes:
+    if spec.kind == "salloc" and len(spec.own_hosts()) < workload.nodes:
         raise InputError(
             f"{workload.path}: needs {workload.nodes} nodes, and the allocation that you are in "
-            f"has {len(need.own_hosts())} to use; leave it, or ask salloc for more."
+            f"has {len(spec.own_hosts())} to use; leave it, or ask salloc for more."
         )
-    if need.kind != "sbatch":
+    if spec.kind != "sbatch":
         return
-    everything = slurm.nodes(need.cluster)
+    everything = slurm.nodes(spec.cluster)
     names = {node.name for node in everything}
-    for host in [*need.exclude, *need.nodelist]:
+    for host in [*spec.exclude, *spec.nodelist]:
         if host not in names:
             raise InputError(f"{site.source}: the cluster has no node '{host}'; check the name.")
     nodes = _partition_nodes(site, everything)
@@ -147,12 +151,12 @@ def check_nodes(need: Need) -> None:
         raise InputError(f"{where} is not up; choose another, or see `sinfo`.")
     longest = max(node.limit_s or float("inf") for node in nodes)
     # A QOS or a reservation can lift the limit.
-    if need.time_s and need.time_s > longest and not (site.qos or site.reservation):
+    if spec.time_s and spec.time_s > longest and not (site.qos or site.reservation):
         raise InputError(
-            f"{where} allows {clock(longest)}, and the job asks for {clock(need.time_s)}; "
+            f"{where} allows {clock(longest)}, and the job asks for {clock(spec.time_s)}; "
             "lower `time`."
         )
-    _check_enough(need, nodes, where)
+    _check_enough(spec, nodes, where)
 
 
 def longest_time_s(site: Site, cluster: str | None) -> float | None:
@@ -176,17 +180,17 @@ def _partition_nodes(site: Site, nodes: list[slurm.Node]) -> list[slurm.Node]:
     return [node for node in nodes if node.partition in wanted.split(",")]
 
 
-def _check_enough(need: Need, nodes: list[slurm.Node], where: str) -> None:
-    by_name = {node.name: node for node in nodes if node.name in need.nodelist or not need.nodelist}
+def _check_enough(spec: JobSpec, nodes: list[slurm.Node], where: str) -> None:
+    by_name = {node.name: node for node in nodes if node.name in spec.nodelist or not spec.nodelist}
     out = {
-        name: "excluded" if name in need.exclude else f"{node.state}: {node.reason}".rstrip(": ")
+        name: "excluded" if name in spec.exclude else f"{node.state}: {node.reason}".rstrip(": ")
         for name, node in by_name.items()
-        if name in need.exclude or not node.is_usable
+        if name in spec.exclude or not node.is_usable
     }
-    if (usable := len(by_name) - len(out)) < need.workload.nodes:
+    if (usable := len(by_name) - len(out)) < spec.workload.nodes:
         listed = "; ".join(f"{name} is {why}" for name, why in list(out.items())[:6])
         raise InputError(
-            f"{where} has {usable} usable nodes, and the job needs {need.workload.nodes}"
+            f"{where} has {usable} usable nodes, and the job needs {spec.workload.nodes}"
             + (f" ({listed}); see `sinfo -R`, or" if out else ";")
             + " lower `nodes` or choose another partition."
         )

@@ -37,7 +37,10 @@ def scaled_workloads(
             f"{workload.path}: has no 'samples_per_step', so node counts cannot be compared; "
             "add how many samples each rank takes in a step."
         )
-    preflight.check_nodes(preflight.need_of(workload.changed(nodes=counts[-1]), site, exclude))
+    if workload.changed(nodes=counts[-1]).started_per == "rank":
+        # The smallest run must take the same path through the script as the others.
+        workload = workload.changed(once_per="rank")
+    preflight.check_nodes(preflight.job_spec(workload.changed(nodes=counts[-1]), site, exclude))
     if divide is None:
         return [workload.changed(nodes=count) for count in counts]
     if divide not in workload.settings:
@@ -61,7 +64,7 @@ def scaling_table(runs: Sequence[Run]) -> pd.DataFrame:
     rows = []
     for run in runs:
         foms = {} if run.failure else run.foms
-        sizes = run.manifest["workload"]["nodes"], run.world_size
+        sizes = run.manifest.workload.nodes, run.world_size
         figures = foms.get("step_time_s"), foms.get("samples_per_s")
         rows.append((*sizes, run.state, run.samples_per_step, *figures))
     table = pd.DataFrame(rows, columns=_COLUMNS).sort_values("nodes", ignore_index=True)

@@ -20,6 +20,7 @@ from leverbook.files import shipped
 from leverbook.jobs.backends import Kind, own_allocation
 from leverbook.jobs.site import Site, split_flags
 from leverbook.jobs.workload import Workload
+from leverbook.onnode.job_environment import BASH_STARTUP
 from leverbook.text.durations import clock, seconds
 from leverbook.text.hosts import collect_hosts, expand_hosts
 
@@ -27,7 +28,7 @@ IDLE_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Need:
+class JobSpec:
     """The nodes that an allocation asks for."""
 
     workload: Workload
@@ -55,31 +56,34 @@ class Need:
         return wanted[: self.workload.nodes]
 
 
-def sbatch_flags(need: Need, name: str) -> list[list[str]]:
-    site, workload, gpus = need.site, need.workload, need.site.gpus_per_node
+def sbatch_flags(spec: JobSpec, name: str) -> list[list[str]]:
+    site, workload, gpus = spec.site, spec.workload, spec.site.gpus_per_node
+    # A command's own srun starts as many tasks as the job asked for.
+    tasks = workload.tasks_per_node if workload.started_per == "job" else workload.ranks_per_node
+    ranks_per_task = workload.ranks_per_node // tasks
     values = {
         "job-name": name,
         "nodes": workload.nodes,
-        "ntasks-per-node": workload.ranks_per_node,
-        "cpus-per-task": site.cpus_per_rank,
+        "ntasks-per-node": tasks,
+        "cpus-per-task": (site.cpus_per_rank or int(ranks_per_task > 1)) * ranks_per_task,
         # Never --gpus-per-task: RCCL must see every GPU of the node.
         "gpus-per-node": None if site.gpu_type else gpus,
         "gres": site.gpu_type and gpus and f"gpu:{site.gpu_type}:{gpus}",
-        "time": need.time_s and clock(need.time_s),
+        "time": spec.time_s and clock(spec.time_s),
         "partition": site.partition,
         "account": site.account,
         "qos": site.qos,
         "reservation": site.reservation,
         "constraint": site.constraint,
-        "nodelist": collect_hosts(need.nodelist),
-        "exclude": collect_hosts(need.exclude),
+        "nodelist": collect_hosts(spec.nodelist),
+        "exclude": collect_hosts(spec.exclude),
         "export": "ALL",
     }
     ours = [[f"--{flag}={value}"] for flag, value in values.items() if value]
     return [*ours, ["--no-requeue"], *split_flags(site.sbatch_flags, site.source, "sbatch_flags")]
 
 
-def render_script(need: Need, name: str, folder: Path, outline: Sequence[str] = ()) -> str:
+def render_script(spec: JobSpec, name: str, folder: Path, outline: Sequence[str] = ()) -> str:
     """Return the script for the job whose own files go in `folder`. `outline` becomes comments."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("templates")),
@@ -88,18 +92,18 @@ def render_script(need: Need, name: str, folder: Path, outline: Sequence[str] = 
         keep_trailing_newline=True,
     )
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
-    flags = sbatch_flags(need, name) if need.kind == "sbatch" else []
+    flags = sbatch_flags(spec, name) if spec.kind == "sbatch" else []
     return environment.get_template("batch.sh.j2").render(
         directives=[" ".join(map(_directive_word, flag)) for flag in flags],
-        kind=need.kind,
+        kind=spec.kind,
         folder=folder,
         code=folder.parent / "code",
-        hosts=need.own_hosts() if need.kind == "salloc" else [],
-        checks=_mount_checks(need, folder) if need.probe and need.kind != "local" else [],
-        probe_seconds=math.ceil(seconds(need.site.probe_time) or 0),
-        setup=need.site.setup,
-        site_folder=need.site.path.parent if need.site.path else folder,
-        python=os.path.expanduser(need.site.python or sys.executable),
+        hosts=spec.own_hosts() if spec.kind == "salloc" else [],
+        checks=_mount_checks(spec, folder) if spec.probe and spec.kind != "local" else [],
+        probe_seconds=math.ceil(seconds(spec.site.probe_time) or 0),
+        setup=spec.site.setup,
+        site_folder=spec.site.path.parent if spec.site.path else folder,
+        python=os.path.expanduser(spec.site.python or sys.executable),
         idle_seconds=IDLE_SECONDS,
         outline=["".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in outline],
     )
@@ -112,9 +116,9 @@ def _directive_word(word: str) -> str:
     return name + equals + (json.dumps(value, ensure_ascii=False) if needs_quotes else value)
 
 
-def _mount_checks(need: Need, folder: Path) -> list[tuple[str, str]]:
-    site = need.site
-    readable = [str(need.workload.folder), *site.paths.values()]
+def _mount_checks(spec: JobSpec, folder: Path) -> list[tuple[str, str]]:
+    site = spec.site
+    readable = [str(spec.workload.folder), *site.paths.values()]
     if Path.home().is_dir():
         readable.append(str(Path.home()))
     if container := site.container:
@@ -131,6 +135,10 @@ def stage_code(folder: Path) -> None:
     package = folder / "leverbook_onnode"
     package.mkdir(parents=True, exist_ok=True)
     top_level = {"entry.py": "__main__.py", "customize.py": "sitecustomize.py"}
-    for source in Path(onnode.__file__).parent.glob("*.py"):
-        name = top_level.get(source.name)
-        shutil.copyfile(source, folder / name if name else package / source.name)
+    root = Path(onnode.__file__).parent
+    for source in root.rglob("*.py"):
+        relative = source.relative_to(root)
+        name = top_level.get(str(relative))
+        (package / relative).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, folder / name if name else package / relative)
+    shutil.copyfile(shipped("templates", BASH_STARTUP), folder / BASH_STARTUP)

@@ -2,36 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
+from leverbook.onnode.request import Sidecar
 
-if TYPE_CHECKING:
-    pass
-
-
-@dataclass(frozen=True)
-class Companion:
-    """Commands for each node, run outside the container in the run folder.
-
-    `before` run to their end and `beside` start; after the workload, however it ended, `after`
-    run and `beside` get SIGTERM. @HOST@, @JOB_ID@, @FIRST_NODE@ and @NODES@ are filled in on the
-    node. If `required`, a failure of `before` fails the run, and exit 2 refuses it.
-    """
-
-    name: str
-    first_node_only: bool = False
-    before: list[list[str]] = field(default_factory=list)
-    beside: list[list[str]] = field(default_factory=list)
-    after: list[list[str]] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
-    binds: list[str] = field(default_factory=list)
-    required: bool = False
-    notes: list[str] = field(default_factory=list)
+__all__ = ["RunPlan", "Sidecar"]
 
 
 @dataclass(frozen=True)

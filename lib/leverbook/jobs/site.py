@@ -62,6 +62,7 @@ class Container:
     setup: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     program: str = "apptainer"
+    runtime: Literal["apptainer", "pyxis", "enroot"] = "apptainer"
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,19 @@ def _check(site: Site) -> None:
     if site.container:
         placeholders.check_variables(site.container.env, source, "container.env")
         split_flags(site.container.flags, source, "container.flags")
+        runtime = site.container.runtime
+        if site.container.overlay and runtime != "apptainer":
+            raise InputError(
+                f"{source}: {runtime} has no overlays; remove 'container.overlay', and build "
+                "its packages into the image or add them under 'container.binds'."
+            )
+        if runtime == "pyxis" and site.scheduler != "slurm":
+            raise InputError(f"{source}: Pyxis is part of SLURM; write `runtime: enroot` here.")
+        if runtime == "enroot" and "://" in site.container.image:
+            raise InputError(
+                f"{source}: enroot starts only what it has imported; run `enroot import` on "
+                "'container.image', and give the .sqsh file."
+            )
 
 
 def _with_absolute_paths(site: Site, base: Path) -> Site:
@@ -182,6 +196,9 @@ def _with_absolute_paths(site: Site, base: Path) -> Site:
     container = site.container
     if container:
         is_remote = "://" in container.image
+        if container.runtime != "apptainer":
+            # Anything but a file is a registry's image, or for enroot a container's name.
+            is_remote = not re.search(r"^[/.~$]|\.(sqsh|sqfs|squashfs)$", container.image)
         overlay = container.overlay and container.overlay.removesuffix(":ro")
         container = replace(
             container,

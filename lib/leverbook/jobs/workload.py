@@ -7,12 +7,14 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike, check_format, shipped
+from leverbook.files import PathLike, check_format, plain, shipped
+from leverbook.jobs import launchers
 from leverbook.runs import compile_pattern
 from leverbook.schema import convert, read_yaml, suggest
 from leverbook.text import placeholders
@@ -20,7 +22,8 @@ from leverbook.text.durations import check_duration
 
 FORMAT = 1
 _SHELL_OPERATORS = ("&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>")
-_TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+# Keys that the first release lacked. At their defaults they stay out of a run's digest.
+_LATER_KEYS = {"directory", "once_per", "step", "search", "memory_history", "tool", "runtime"}
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,13 @@ class ProfilerSettings:
     first_step: int | None = None
     ranks: list[int] | Literal["all"] | None = None
     stacks: bool = False
+    tool: Literal["torch", "rocprofv3", "nsys"] = "torch"
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A command, and how to measure it. Each field is a key of the workload file."""
+
     command: str | list[str]
     nodes: int = 1
     ranks_per_node: int = 1
@@ -54,10 +60,17 @@ class Workload:
     format: int = FORMAT
     # Not a key of the file; `load_workload` sets it.
     path: Path = Path("workload.yaml")
+    directory: str | None = None
+    once_per: Literal["auto", "rank", "node", "job"] = "auto"
+    step: str | None = None
+    search: Any = None
+    memory_history: bool = False
 
     @property
     def folder(self) -> Path:
-        return self.path.absolute().parent
+        """Where the command runs, and where the workload's relative paths start."""
+        beside = self.path.absolute().parent
+        return Path(os.path.normpath(beside / os.path.expanduser(self.directory or ".")))
 
     @property
     def name(self) -> str:
@@ -83,14 +96,43 @@ class Workload:
 
     @property
     def uses_torchrun(self) -> bool:
-        return bool(_TORCHRUN & {os.path.basename(word) for word in self.words[:4]})
+        return bool(launchers.TORCHRUN & {os.path.basename(word) for word in self.words[:4]})
+
+    @cached_property
+    def launcher_scopes(self) -> set[launchers.Scope]:
+        return launchers.launcher_scopes(self._filled_words, self.folder)
+
+    @property
+    def runs_shell(self) -> bool:
+        return launchers.runs_shell(self._filled_words, self.folder)
+
+    @property
+    def _filled_words(self) -> list[str]:
+        return [placeholders.fill(w, {"python": "python"} | self.settings) for w in self.words]
+
+    @property
+    def started_per(self) -> Literal["process", "rank", "node", "job"]:
+        """What one start of the command is. Only a "rank" is given RANK and WORLD_SIZE."""
+        if self.once_per != "auto":
+            return self.once_per
+        if scopes := self.launcher_scopes:
+            return "job" if "job" in scopes else "node"
+        return "rank" if self.ranks > 1 else "process"
+
+    @property
+    def tasks_per_node(self) -> int:
+        """How many tasks SLURM starts on a node: one, where that task starts the ranks."""
+        if self.started_per == "job":
+            is_spread = self.launcher_scopes == {"job"}
+            return self.ranks_per_node if is_spread else 1
+        return self.ranks_per_node if self.started_per == "rank" else 1
 
     def changed(
         self,
         settings: Mapping[str, Any] | None = None,
         env: Mapping[str, Any] | None = None,
         hook: PathLike | None = None,
-        **fields: Any,
+        **keys: Any,
     ) -> Workload:
         """Return a copy with these settings and variables merged in, and one more hook."""
         return replace(
@@ -98,7 +140,7 @@ class Workload:
             settings=self.settings | _as_text(settings),
             env=self.env | _as_text(env),
             hook=[*self.hook, *([os.fspath(hook)] if hook else [])],
-            **fields,
+            **keys,
         )
 
     def unused_settings(self) -> list[str]:
@@ -133,6 +175,18 @@ class Workload:
 
 def _as_text(values: Mapping[str, Any] | None) -> dict[str, str | None]:
     return {name: None if v is None else str(v) for name, v in (values or {}).items()}
+
+
+def stated_keys(record: Any) -> Any:
+    """Return a workload or site as plain data, which is the same in every release."""
+    if not is_dataclass(record):
+        return plain(record)
+    values = {one: getattr(record, one.name) for one in fields(record)}
+    return {
+        one.name: stated_keys(value)
+        for one, value in values.items()
+        if one.name not in _LATER_KEYS or value != one.default
+    }
 
 
 def example_workload(name: str) -> Path:
@@ -193,6 +247,13 @@ def check_workload(workload: Workload) -> None:
     placeholders.check_variables(workload.env, source, "env")
     check_duration(workload.time, source, "time")
     check_duration(workload.stall_time, source, "stall_time")
+    if workload.directory and not workload.folder.is_dir():
+        raise InputError(f"{source}: 'directory' is {workload.folder}, which is no folder; fix it.")
+    if workload.step and not re.fullmatch(r"[^\s:]+:[\w.]+|optimizer|loader", workload.step):
+        raise InputError(
+            f"{source}: 'step' is {workload.step!r:.80}, which names no function; "
+            "write module:function, module:Class.method, optimizer or loader."
+        )
     _check_command(workload)
     workload.amount("samples_per_step")
     workload.amount("steps_per_epoch")
@@ -213,10 +274,10 @@ def _check_command(workload: Workload) -> None:
         raise InputError(f"{where} is empty; give the command that you would type.")
     if re.match(r"[A-Za-z_]\w*=", words[0]):
         raise InputError(f"{where} starts with a variable; move {words[0].split('=')[0]} to `env`.")
-    if os.path.basename(words[0]) in ("srun", "sbatch", "mpirun", "mpiexec"):
+    if os.path.basename(words[0]) == "sbatch":
         raise InputError(
-            f"{where} starts with {words[0]}, and Leverbook starts the ranks itself; "
-            "give one rank's command, with `nodes` and `ranks_per_node`."
+            f"{where} starts with sbatch, which returns before the job begins; "
+            "run the batch script with `bash` instead, or put `leverbook run --` inside it."
         )
     unquoted = workload.command.split() if isinstance(workload.command, str) else []
     for operator in _SHELL_OPERATORS:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import re
 import signal
 import socket
@@ -16,17 +15,32 @@ import time
 import traceback
 from typing import IO, Any
 
-from .records import read_json, write_json
-from .tasks import GRACE_SECONDS, Tasks, free_port
+from .job_environment import VARIABLES
+from .records import write_json
+from .request import Request, read_request
+from .stalls import ProgressWatch
+from .tasks import CODE, GRACE_SECONDS, Tasks, free_port, module_command
 
 POLL_SECONDS = 0.05
-# Enough to copy an overlay and start the companions.
-ESCORT_SECONDS = 900
+# Enough to copy an overlay and start the sidecars.
+SIDECAR_SECONDS = 900
 SCANCEL_SECONDS = 30
 BROKEN_NODES = 42
+DUMP_SECONDS = 60
+# What a script says that takes for granted that it is one rank of a job.
+_WANTS_RANK = re.compile(
+    r"(KeyError: '|environment variable )((LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_)"
+    r"|(RANK|WORLD_SIZE|MASTER_\w+): (unbound variable|parameter)"
+    r"|environ.*(RANK|WORLD_SIZE).*\n(.*\^.*\n)?TypeError"
+    r"|Default process group has not been initialized|No module named 'mpi4py'"
+)
+_RAN_AS_RANK = (
+    "The script failed without RANK and its kin, so it was started again with them; "
+    "add `once_per: rank` to the workload to spare the first attempt."
+)
 
 
-class Holder:
+class NodeAgent:
     def __init__(self, attempt: str, uses_slurm: bool, hosts: list[str]) -> None:
         self.attempt, self.uses_slurm, self.hosts = attempt, uses_slurm, hosts
         self.is_signalled = False
@@ -54,106 +68,113 @@ class Holder:
 
     def _serve_one(self, path: str) -> int | None:
         """Return the job's exit code if this request is its last."""
-        request = read_json(path)
-        target = os.path.join(request["folder"], "outcome.json")
-        hosts = request.get("hosts") or self.hosts[: request["nodes"]]
+        request = read_request(path)
+        target = os.path.join(request.folder, "outcome.json")
+        hosts = request.hosts or self.hosts[: request.nodes]
         outcome: dict[str, Any] = {"job_id": os.environ["LEVERBOOK_JOB_ID"], "nodes": hosts}
         outcome.update(attempt=self.attempt, begun=time.time(), messages=[])
         if not os.path.exists(target):
             write_json(target, outcome)
-            serve = self._run if request["kind"] == "run" else self._errand
+            serve = self._run if request.kind == "run" else self._command
             try:
-                with open(os.path.join(request["folder"], request["log"]), "ab") as log:
+                with open(os.path.join(request.folder, request.log), "ab") as log:
                     serve(request, path, outcome, log)
             except Exception:
                 outcome.update(ending="fault", detail=traceback.format_exc())
             write_json(target, dict(outcome, finished=time.time()))
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(path)
+        for used in (path, os.path.join(CODE, VARIABLES)):
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(used)
         # A cancelled job waits for scancel, so that the scheduler's record says so too.
-        if not request.get("is_last") or self._is_told("cancel"):
+        if not request.is_last or self._is_told("cancel"):
             return None
         code = outcome.get("exit_code")
         return 1 if code in (None, BROKEN_NODES) else code
 
-    def _flags(self, request: dict[str, Any], name: str) -> list[str] | None:
-        return request[name] if self.uses_slurm else None
-
     def _master(self, host: str, port: int) -> str:
         return f"{host if self.uses_slurm else '127.0.0.1'}:{port}"
 
-    def _errand(
-        self, request: dict[str, Any], path: str, outcome: dict[str, Any], log: IO[bytes]
+    def _start(
+        self,
+        request: Request,
+        module: list[str],
+        hosts: list[str],
+        log: IO[bytes],
+        master: str,
+    ) -> Tasks:
+        """Start the tasks that run the request's own command."""
+        is_run, container, env = request.kind == "run", request.container, dict(os.environ)
+        flags = request.rank_flags if is_run else request.node_flags
+        argv = module_command(*module)
+        if container and container.runtime == "pyxis":
+            flags, argv = [*flags, *container.argv], module_command(*module, python="python3")
+            # Pyxis passes on our variables, and the host's packages are for another Python.
+            env.pop("PYTHONPATH", None)
+        uses_srun = self.uses_slurm and request.once_per != "job"
+        count = 1 if request.once_per == "job" else request.tasks_per_node
+        return Tasks(argv, hosts, count, flags if uses_srun else None, log, master, not is_run, env)
+
+    def _command(
+        self, request: Request, path: str, outcome: dict[str, Any], log: IO[bytes]
     ) -> None:
-        hosts, flags = outcome["nodes"], self._flags(request, "node_flags")
-        master = self._master(hosts[0], free_port())
-        tasks = Tasks("node_command", path, hosts, 1, flags, log, master, talks=True)
-        self._hear(tasks, outcome, "done", request["time_s"] + 2 * GRACE_SECONDS)
+        master = self._master(outcome["nodes"][0], free_port())
+        tasks = self._start(request, ["node_command", path], outcome["nodes"], log, master)
+        outcome["messages"] = tasks.messages
+        tasks.wait_for("done", (request.time_s or 0) + 2 * GRACE_SECONDS, self._interruption)
         tasks.end(patience_s=2)
 
-    def _run(
-        self, request: dict[str, Any], path: str, outcome: dict[str, Any], log: IO[bytes]
-    ) -> None:
-        hosts, flags = outcome["nodes"], self._flags(request, "node_flags")
-        escorts = Tasks("supervisor", path, hosts, 1, flags, log, talks=True)
+    def _run(self, request: Request, path: str, outcome: dict[str, Any], log: IO[bytes]) -> None:
+        hosts, flags = outcome["nodes"], request.node_flags if self.uses_slurm else None
+        supervisors = Tasks(module_command("supervisor", path), hosts, 1, flags, log, talks=True)
+        outcome["messages"] = messages = supervisors.messages
         try:
-            silent = self._hear(escorts, outcome, "ready", ESCORT_SECONDS)
+            silent = supervisors.wait_for("ready", SIDECAR_SECONDS, self._interruption)
             if ending := self._interruption():
                 outcome["ending"] = ending
-            elif silent or any("failure" in message for message in outcome["messages"]):
+            elif silent or any("failure" in message for message in messages):
                 outcome.update(ending="unprepared", silent=silent)
             else:
-                first = next(message for message in outcome["messages"] if message.get("port"))
-                master = self._master(first["host"], first["port"])
-                flags = self._flags(request, "rank_flags")
-                outcome["started"] = time.time()
-                ranks = Tasks("rank", path, hosts, request["tasks_per_node"], flags, log, master)
-                try:
-                    outcome["ending"] = self._follow(ranks, request, outcome["begun"])
-                    outcome.update(ended=time.time(), exit_code=ranks.exit_code())
-                    if self.uses_slurm and outcome["exit_code"]:
-                        outcome["exit_code"] = _first_failure(log.name) or outcome["exit_code"]
-                    if outcome["ending"] == "stalled":
-                        escorts.tell("dump")
-                        self._hear(escorts, outcome, "dumped", 60)
-                finally:
-                    ranks.end()
+                self._run_ranks(request, ["rank", path], outcome, log, supervisors)
+                if outcome["exit_code"] and _clear_for_second_attempt(request):
+                    messages.append({"host": hosts[0], "warning": _RAN_AS_RANK})
+                    log.truncate(0)
+                    self._run_ranks(request, ["rank", path, "as-rank"], outcome, log, supervisors)
         finally:
-            escorts.tell("stop")
-            self._hear(escorts, outcome, "done", ESCORT_SECONDS, is_patient=True)
-            escorts.end(patience_s=2)
+            supervisors.tell("stop")
+            supervisors.wait_for("done", SIDECAR_SECONDS)
+            supervisors.end(patience_s=2)
+
+    def _run_ranks(
+        self,
+        request: Request,
+        module: list[str],
+        outcome: dict[str, Any],
+        log: IO[bytes],
+        supervisors: Tasks,
+    ) -> None:
+        first = next(message for message in supervisors.messages if message.get("port"))
+        outcome["started"] = time.time()
+        master = self._master(first["host"], first["port"])
+        ranks = self._start(request, module, outcome["nodes"], log, master)
+        try:
+            outcome["ending"] = ending = self._follow(ranks, request, outcome["begun"])
+            outcome.update(ended=time.time(), exit_code=ranks.exit_code())
+            if self.uses_slurm and outcome["exit_code"]:
+                outcome["exit_code"] = _first_failure(log.name) or outcome["exit_code"]
+            if ending in ("stalled", "time_limit") or (ending == "exited" and ranks.exit_code()):
+                supervisors.ask("dump", DUMP_SECONDS)
+        finally:
+            ranks.end()
 
     def _interruption(self) -> str | None:
         if self.is_signalled:
             return "signalled"
         return "cancelled" if self._is_told("cancel") else None
 
-    def _hear(
-        self,
-        tasks: Tasks,
-        outcome: dict[str, Any],
-        word: str,
-        seconds: float,
-        is_patient: bool = False,
-    ) -> list[str]:
-        """Collect messages until every node has sent `word`; return those that did not."""
-        deadline = time.monotonic() + seconds
-        while True:
-            heard = {m["host"] for m in outcome["messages"] if word in m or "done" in m}
-            silent = [host for host in outcome["nodes"] if host not in heard]
-            if not silent or time.monotonic() > deadline:
-                return silent
-            if not is_patient and self._interruption():
-                return silent
-            with contextlib.suppress(queue.Empty):
-                if (message := tasks.messages.get(timeout=0.5)) is None:
-                    tasks.messages.put(None)
-                    return silent
-                outcome["messages"].append(message)
-
-    def _follow(self, ranks: Tasks, request: dict[str, Any], begun: float) -> str:
+    def _follow(self, ranks: Tasks, request: Request, begun: float) -> str:
         """Wait for the ranks, and return why the wait ended."""
-        written, grew_at, looked_at = 0, time.time(), 0.0
+        stall_s = request.stall_s or float("inf")
+        progress, looked_at = ProgressWatch(request.folder, min(60.0, stall_s / 8)), 0.0
         while ranks.exit_code() is None and not self.is_signalled:
             time.sleep(POLL_SECONDS)
             if (now := time.time()) - looked_at < 0.5:
@@ -161,17 +182,27 @@ class Holder:
             looked_at = now
             if ending := self._interruption():
                 return ending
-            if request["time_s"] and now - begun > request["time_s"]:
+            if request.time_s and now - begun > request.time_s:
                 return "time_limit"
-            # Seldom: on a parallel file system each look costs a call for every rank.
-            if request["stall_s"] and now - grew_at > request["stall_s"] / 8:
-                size = _bytes_written(request["folder"])
-                if size != written:
-                    written, grew_at = size, now
-                elif now - grew_at > request["stall_s"]:
-                    return "stalled"
-                looked_at += min(2.0, request["stall_s"] / 50)
+            if progress.quiet_seconds() > stall_s:
+                return "stalled"
         return "signalled" if self.is_signalled else "exited"
+
+
+def _clear_for_second_attempt(request: Request) -> bool:
+    """If a lone process failed for want of a rank's variables, set its traces aside."""
+    log = os.path.join(request.folder, "logs", "rank-0.log")
+    if request.once_per != "process" or not os.path.exists(log):
+        return False
+    with open(log, "rb") as file:
+        file.seek(max(0, os.path.getsize(log) - 8192))
+        if not _WANTS_RANK.search(file.read().decode(errors="replace")):
+            return False
+    os.replace(log, os.path.join(request.folder, "logs", "first-attempt.log"))
+    for entry in os.scandir(os.path.join(request.folder, "ranks")):
+        if entry.name.endswith(".jsonl"):
+            os.remove(entry.path)
+    return True
 
 
 def _first_failure(srun_log: str) -> int | None:
@@ -184,25 +215,14 @@ def _first_failure(srun_log: str) -> int | None:
     return next((128 + number for number in range(1, 32) if signal.strsignal(number) == said), None)
 
 
-def _bytes_written(folder: str) -> int:
-    """A run makes progress while any rank steps or prints."""
-    total = 0
-    for name, prefix in (("ranks", ""), ("logs", "rank-")):
-        for entry in os.scandir(os.path.join(folder, name)):
-            if entry.name.startswith(prefix):
-                with contextlib.suppress(FileNotFoundError):
-                    total += entry.stat().st_size
-    return total
-
-
 def main(attempt: str, idle_seconds: str, back_end: str, *hosts: str) -> int:
-    holder = Holder(attempt, back_end == "slurm", list(hosts) or [socket.gethostname()])
+    agent = NodeAgent(attempt, back_end == "slurm", list(hosts) or [socket.gethostname()])
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(holder, "is_signalled", True))
+        signal.signal(number, lambda *_: setattr(agent, "is_signalled", True))
     code = 1
     try:
-        write_json(os.path.join(attempt, "ready.json"), {"nodes": holder.hosts})
-        code = holder.serve(float(idle_seconds))
+        write_json(os.path.join(attempt, "ready.json"), {"nodes": agent.hosts})
+        code = agent.serve(float(idle_seconds))
     finally:
         write_json(os.path.join(attempt, "exit"), code)
     return code

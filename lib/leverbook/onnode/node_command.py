@@ -7,19 +7,20 @@ import subprocess
 import sys
 
 from .container import in_container
-from .rank import rank_variables
-from .records import host_name, read_json
+from .rank import task_variables
+from .records import host_name
+from .request import read_request
 from .tasks import adopt_task_variables, end_processes, report
 
 
 def main(request_path: str) -> None:
-    request = read_json(request_path)
-    ours = {**request["env"], **rank_variables(request, adopt_task_variables())}
-    argv = [sys.executable if word == "@PYTHON@" else word for word in request["argv"]]
+    request = read_request(request_path)
+    ours = {**request.env, **task_variables(request, adopt_task_variables())}
+    argv = [sys.executable if word == "@PYTHON@" else word for word in request.argv]
     env = {name: value for name, value in {**os.environ, **ours}.items() if value is not None}
-    if request["container"]:
-        argv, env = in_container(request, argv, ours)
-    stem = os.path.join(request["folder"], host_name())
+    if request.container:
+        argv, env = in_container(request.container, None, argv, ours)
+    stem = os.path.join(request.folder, host_name())
     with open(f"{stem}.out", "wb") as out, open(f"{stem}.err", "wb") as err:
         try:
             process = subprocess.Popen(
@@ -32,7 +33,7 @@ def main(request_path: str) -> None:
                 close_fds=False,
                 start_new_session=True,
             )
-            code: int | None = process.wait(request["time_s"])
+            code: int | None = process.wait(request.time_s)
         except OSError as error:
             err.write(f"{argv[0]}: {error.strerror}\n".encode())
             code = 127

@@ -1,69 +1,94 @@
-"""Become one rank: set its variables, send its output to its log, and exec the command."""
+"""Become one task of a run: set its variables, send its output to its log, and exec the command.
+
+Usage: rank REQUEST_FILE [as-rank]
+"""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
-from typing import Any
+from dataclasses import replace
 
 from .container import in_container
-from .records import host_name, note, public_command, public_values, read_json
-from .tasks import CODE, adopt_task_variables, node_scratch
+from .job_environment import keep_code_in, run_variables, share_variables, with_code
+from .records import host_name, note, public_command, public_values
+from .request import Request, read_request
+from .tasks import CODE, adopt_task_variables
+
+# The output of a command that starts all of its ranks itself.
+OUTPUT_LOG = "output.log"
 
 
-def main(request_path: str) -> None:
-    request = read_json(request_path)
-    task = adopt_task_variables()
-    variables = rank_variables(request, task)
-    folder, rank = request["folder"], variables["RANK"]
-    log = os.path.join(folder, "logs", f"rank-{rank}.log")
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+def main(request_path: str, as_rank: str = "") -> None:
+    request = read_request(request_path)
+    if as_rank:
+        request = replace(request, once_per="rank")
+    task, folder = adopt_task_variables(), request.folder
+    node, local_rank = divmod(task, request.tasks_per_node)
+    rank = node * request.ranks_per_node + local_rank
+    name = OUTPUT_LOG if request.once_per == "job" else f"rank-{rank}.log"
+    log = os.open(os.path.join(folder, "logs", name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
 
-    defaults = {name: os.environ.get(name, value) for name, value in request["defaults"].items()}
-    ours = {**defaults, **variables, **_scratch_variables(request, rank), **request["env"]}
-    ours["LEVERBOOK_RUN"] = folder
+    host = host_name()
+    ours = {
+        **{name: os.environ.get(name, value) for name, value in request.defaults.items()},
+        **task_variables(request, task),
+        **_scratch_variables(request, rank),
+        **request.env,
+        **run_variables(folder, CODE),
+    }
+    if request.once_per == "job":
+        # The command's own launcher would carry this node's name to the others.
+        del os.environ["LEVERBOOK_HOST"]
+        share_variables(folder, CODE)
     seen = {name: value for name, value in {**os.environ, **ours}.items() if value is not None}
-    argv = request["argv"]
-    record = {"argv": public_command(argv, seen), "env": public_values(seen)}
-    note(folder, rank, "launched", host=host_name(), local_rank=int(seen["LOCAL_RANK"]), **record)
-    if request["container"]:
-        argv, env = in_container(request, argv, ours)
-    else:
-        path = os.pathsep.join(filter(None, [CODE, seen.get("PYTHONPATH")]))
-        env = {**seen, "PYTHONPATH": path}
+    record = {"argv": public_command(request.argv, seen), "env": public_values(seen)}
+    note(folder, rank, "launched", host=host, local_rank=local_rank, **record)
+    argv = keep_code_in(request.argv, CODE)
+    if request.profiler and (request.once_per != "rank" or rank in request.profiled_ranks):
+        argv = [*request.profiler, *argv]
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.chdir(request["cwd"])
-        env["PWD"] = request["cwd"]
-        os.execvpe(argv[0], argv, env)
+        os.chdir(request.cwd)
+        if request.container:
+            bash = with_code({}, CODE, request.runs_shell)
+            del bash["PYTHONPATH"]
+            argv, env = in_container(request.container, request.scratch, argv, {**bash, **ours})
+        else:
+            env = with_code(seen, CODE, request.runs_shell)
+        os.execvpe(argv[0], argv, {**env, "PWD": request.cwd})
     except OSError as error:
         detail = f"{argv[0]}: {error.strerror}"
         note(folder, rank, "failure", cause="not_started", detail=detail)
         sys.exit(detail)
 
 
-def rank_variables(request: dict[str, Any], task: int) -> dict[str, str]:
-    """Return what torch.distributed reads, and what torchrun takes as its defaults."""
-    nodes, per_node = request["nodes"], request["ranks_per_node"]
-    node, local_rank = divmod(task, request["tasks_per_node"])
+def task_variables(request: Request, task: int) -> dict[str, str]:
+    """Return what torch.distributed reads in a rank, or a node's own launcher as its defaults.
+
+    A lone process gets none of them: scripts and frameworks take RANK to mean several.
+    """
+    if request.once_per == "job":
+        return {}
+    variables: dict[str, object] = {"LEVERBOOK_HOST": host_name()}
+    nodes, per_node = request.nodes, request.ranks_per_node
+    node, local_rank = divmod(task, request.tasks_per_node)
     address, port = os.environ["LEVERBOOK_MASTER"].rsplit(":", 1)
-    variables = {
-        "RANK": node * per_node + local_rank,
-        "LOCAL_RANK": local_rank,
-        "WORLD_SIZE": nodes * per_node,
-        "LOCAL_WORLD_SIZE": per_node,
-        "NODE_RANK": node,
-        "GROUP_RANK": node,
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "LEVERBOOK_HOST": host_name(),
-    }
-    if request["tasks_per_node"] == 1:
+    if request.once_per != "process":
+        variables.update(NODE_RANK=node, GROUP_RANK=node, MASTER_ADDR=address, MASTER_PORT=port)
+    if request.once_per == "rank":
+        variables.update(
+            RANK=node * per_node + local_rank,
+            LOCAL_RANK=local_rank,
+            WORLD_SIZE=nodes * per_node,
+            LOCAL_WORLD_SIZE=per_node,
+        )
+    if request.once_per == "node":
         variables.update(
             PET_NNODES=nodes,
             PET_NODE_RANK=node,
@@ -71,15 +96,20 @@ def rank_variables(request: dict[str, Any], task: int) -> dict[str, str]:
             PET_MASTER_ADDR=address,
             PET_MASTER_PORT=port,
         )
+    if request.once_per != "rank" and nodes == 1 and "SLURM_NTASKS" in os.environ:
+        # Under any other name, Lightning waits for SLURM to start the ranks that it should.
+        variables["SLURM_JOB_NAME"] = "bash"
     return {name: str(value) for name, value in variables.items()}
 
 
-def _scratch_variables(request: dict[str, Any], rank: str) -> dict[str, str]:
-    scratch = node_scratch(request)
-    if not scratch:
+def _scratch_variables(request: Request, rank: int) -> dict[str, str]:
+    if not request.scratch:
         return {}
     # Ranks that share MIOpen's database wait on its lock, or corrupt it.
-    own = os.path.join(scratch, rank)
+    own = os.path.join(request.scratch, str(rank))
+    if request.once_per == "job":
+        # Only the folder that each node's supervisor made is on every node.
+        own = request.scratch
     os.makedirs(os.path.join(own, "miopen"), exist_ok=True)
     variables = {"MIOPEN_USER_DB_PATH": os.path.join(own, "miopen")}
     # Loader workers put a socket in TMPDIR, and hang if its path is too long for one.
@@ -87,4 +117,4 @@ def _scratch_variables(request: dict[str, Any], rank: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Accompany a run on one node: start and stop its companions, dump stacks, and tidy up."""
+"""Look after a run on one node: start and stop its sidecars, dump stacks, and tidy up."""
 
 from __future__ import annotations
 
@@ -12,45 +12,48 @@ import sys
 import time
 from typing import Any, Iterator
 
-from .records import STACK_SIGNAL, host_name, read_json
-from .tasks import adopt_task_variables, end_processes, free_port, node_scratch, report
+from .dumps import ask_for_dumps
+from .records import STACK_SIGNAL, host_name
+from .request import Request, Sidecar, read_request
+from .tasks import adopt_task_variables, end_processes, free_port, report
 
 COMMAND_SECONDS = 300
 REFUSAL = 2
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK", "SLURM_PROCID")
 
 
-class Companion:
-    def __init__(self, spec: dict[str, Any], folder: str) -> None:
+class RunningSidecar:
+    def __init__(self, spec: Sidecar, folder: str) -> None:
         self._spec, self._folder = spec, folder
-        self._log = os.path.join(folder, "logs", f"{spec['name']}-{host_name()}.log")
+        self._log = os.path.join(folder, "logs", f"{spec.name}-{host_name()}.log")
         self._background: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> bool:
         """Return whether the run may go on."""
-        for path, text in self._spec["files"].items():
+        for path, text in self._spec.files.items():
             target = os.path.join(self._folder, _fill(path))
             os.makedirs(os.path.dirname(target), exist_ok=True)
             scratch = f"{target}.{host_name()}"
             with open(scratch, "w", encoding="utf-8") as file:
                 file.write(_fill(text))
             os.replace(scratch, target)
-        for argv in self._spec["before"]:
+        for argv in self._spec.before:
             code = self._run(argv)
-            if code and self._spec["required"]:
+            if code and self._spec.required:
                 cause = "refused" if code == REFUSAL else "companion"
-                report(failure=cause, name=self._spec["name"], detail=self._last_line())
+                report(failure=cause, name=self._spec.name, detail=self._last_line())
                 return False
             if code:
                 self._warn("did not start")
                 return True
-        self._background = list(filter(None, map(self._spawn, self._spec["beside"])))
+        self._background = list(filter(None, map(self._spawn, self._spec.beside)))
         return True
 
     def stop(self) -> None:
-        died = len(self._background) < len(self._spec["beside"])
+        died = len(self._background) < len(self._spec.beside)
         if died or any(process.poll() for process in self._background):
             self._warn("did not last to the end of the run")
-        for argv in self._spec["after"]:
+        for argv in self._spec.after:
             if self._run(argv):
                 self._warn("failed after the run")
         end_processes(self._background)
@@ -84,7 +87,7 @@ class Companion:
             return (log.read().strip().splitlines() or ["it printed nothing"])[-1][:600]
 
     def _warn(self, what: str) -> None:
-        report(warning=f"On {host_name()}, {self._spec['name']} {what}: {self._last_line()}")
+        report(warning=f"On {host_name()}, {self._spec.name} {what}: {self._last_line()}")
 
 
 def _fill(text: str) -> str:
@@ -100,8 +103,31 @@ def _rank_processes(folder: str) -> Iterator[tuple[int, str]]:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
             pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
             env = {name: value for name, _, value in pairs}
-            if env.get("LEVERBOOK_RUN") == folder and env.get("LEVERBOOK_HOST") == host_name():
-                yield pid, env.get("RANK", "0")
+            host = env.get("LEVERBOOK_HOST") or env.get("SLURMD_NODENAME") or host_name()
+            is_here = host == host_name() or _shares_host_name(pid, env)
+            if env.get("LEVERBOOK_RUN") == folder and is_here:
+                yield pid, next((env[name] for name in _RANK_VARIABLES if name in env), "0")
+
+
+def _shares_host_name(pid: int, env: dict[str, str]) -> bool:
+    """A launcher of the user's may hand a process the variables of another node."""
+    return "LEVERBOOK_HOST" not in env and os.path.samefile(
+        f"/proc/{pid}/ns/uts", "/proc/self/ns/uts"
+    )
+
+
+def activity(folder: str) -> dict[str, int]:
+    """Return counts that grow while the run's processes do anything but wait or spin."""
+    totals = {"bytes": 0, "page_faults": 0, "waiting_for_disk": 0}
+    for pid, _ in _rank_processes(folder):
+        with contextlib.suppress(OSError):
+            with open(f"/proc/{pid}/stat") as file:
+                stat = file.read().rpartition(") ")[2].split()
+            totals["waiting_for_disk"] += stat[0] == "D"
+            totals["page_faults"] += sum(map(int, stat[7:11]))
+            with open(f"/proc/{pid}/io") as file:
+                totals["bytes"] += sum(int(line.split()[1]) for line in file if "char" in line)
+    return totals
 
 
 def dump_stacks(folder: str) -> None:
@@ -114,11 +140,13 @@ def dump_stacks(folder: str) -> None:
                     file.write(f"\nProcess {pid} ({fields['Name']}) on {host_name()}\n")
                 os.kill(pid, STACK_SIGNAL)
                 time.sleep(0.1)
+    with contextlib.suppress(OSError):
+        ask_for_dumps(folder, [pid for pid, _ in _rank_processes(folder)])
 
 
-def _prepare_scratch(request: dict[str, Any], scratch: str) -> None:
+def _prepare_scratch(request: Request, scratch: str) -> None:
     os.makedirs(scratch, mode=0o700, exist_ok=True)
-    overlay = (request["container"] or {}).get("overlay")
+    overlay = request.container and request.container.overlay
     # Many ranks mounting one image from a parallel file system stall for minutes.
     if overlay and os.path.isfile(overlay):
         shutil.copyfile(overlay, os.path.join(scratch, "overlay.img"))
@@ -128,38 +156,45 @@ def _leave(*_: Any) -> None:
     raise SystemExit(1)
 
 
-def main(request_path: str) -> None:
-    request = read_json(request_path)
+def kill_processes(folder: str) -> None:
+    for pid, _ in _rank_processes(folder):
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+_ORDERS = {"dump": dump_stacks, "activity": activity, "kill": kill_processes}
+
+
+def main(request_path: str, leaves_processes: str = "") -> None:
+    request = read_request(request_path)
     is_first = adopt_task_variables() == 0
     os.environ["LEVERBOOK_FIRST_NODE"] = os.environ["LEVERBOOK_NODES"].split(",")[0]
-    folder, scratch, started = request["folder"], node_scratch(request), []
+    folder, scratch, started = request.folder, request.scratch, []
     signal.signal(signal.SIGTERM, _leave)
     try:
         if scratch:
             _prepare_scratch(request, scratch)
-        for spec in request["companions"]:
-            if is_first or not spec["first_node_only"]:
-                started.append(Companion(spec, folder))
+        for spec in request.sidecars:
+            if is_first or not spec.first_node_only:
+                started.append(RunningSidecar(spec, folder))
                 if not started[-1].start():
                     break
         report(ready=True, port=free_port() if is_first else None)
-        # This also ends when the holder dies.
-        while sys.stdin.readline().strip() == "dump":
-            dump_stacks(folder)
-            report(dumped=True)
+        # This also ends when whoever started it dies.
+        while (order := sys.stdin.readline().strip()) in _ORDERS:
+            report(**{order: _ORDERS[order](folder)})
     except OSError as error:
         report(failure="node_files", detail=str(error))
     finally:
         signal.signal(signal.SIGTERM, lambda *_: None)
-        for pid, _ in _rank_processes(folder):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        for companion in reversed(started):
-            companion.stop()
+        if not leaves_processes:
+            kill_processes(folder)
+        for sidecar in reversed(started):
+            sidecar.stop()
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
         report(done=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

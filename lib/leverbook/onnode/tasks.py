@@ -12,33 +12,38 @@ import subprocess
 import sys
 import threading
 import time
-from typing import IO, Any, Sequence
+from typing import IO, Any, Callable, Mapping, Sequence
 
 CODE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 GRACE_SECONDS = 10
 _MESSAGE = b"leverbook-message "
 
 
+def module_command(module: str, *args: str, python: str = "", code: str = CODE) -> list[str]:
+    return [python or sys.executable, "-I", code, module, *args]
+
+
 class Tasks:
     def __init__(
         self,
-        module: str,
-        request_path: str,
+        argv: Sequence[str],
         hosts: Sequence[str],
         per_node: int,
         srun_flags: Sequence[str] | None,
         log: IO[bytes],
         master: str = "",
         talks: bool = False,
+        env: Mapping[str, str] = os.environ,
     ) -> None:
-        """With `talks`, the tasks read our `tell` and we read their `report`."""
-        argv = [sys.executable, "-I", CODE, module, request_path]
-        env = dict(os.environ, LEVERBOOK_MASTER=master, LEVERBOOK_NODES=",".join(hosts))
+        """`argv` is from `module_command`. With `talks`, they read `tell` and we, `report`."""
+        self.hosts = list(hosts)
+        self.messages: list[dict[str, Any]] = []
+        env = dict(env, LEVERBOOK_MASTER=master, LEVERBOOK_NODES=",".join(hosts))
         env.pop("LEVERBOOK_TASK", None)
         if srun_flags is None:
             starts = [(argv, dict(env, LEVERBOOK_TASK=str(task))) for task in range(per_node)]
         else:
-            srun = ["srun", "--overlap", "--export=ALL", f"--job-name={module}"]
+            srun = ["srun", "--overlap", "--export=ALL", f"--job-name={argv[3]}"]
             srun += [f"--nodes={len(hosts)}", f"--nodelist={','.join(hosts)}"]
             srun += [f"--ntasks={len(hosts) * per_node}", f"--ntasks-per-node={per_node}"]
             starts = [([*srun, "--distribution=block", *srun_flags, *argv], env)]
@@ -54,7 +59,7 @@ class Tasks:
             )
             for command, variables in starts
         ]
-        self.messages: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._arrived: queue.Queue[dict[str, Any] | None] = queue.Queue()
         if talks:
             threading.Thread(target=self._listen, daemon=True).start()
 
@@ -63,13 +68,37 @@ class Tasks:
         with open(stream.fileno(), "rb", closefd=False) as lines:
             for line in lines:
                 with contextlib.suppress(ValueError):
-                    self.messages.put(json.loads(line.partition(_MESSAGE)[2]))
-        self.messages.put(None)
+                    self._arrived.put(json.loads(line.partition(_MESSAGE)[2]))
+        self._arrived.put(None)
 
     def tell(self, order: str) -> None:
         stream: Any = self._processes[0].stdin
         with contextlib.suppress(OSError):
             stream.write(order.encode() + b"\n")
+
+    def wait_for(
+        self, word: str, seconds: float, gives_up: Callable[[], object] = lambda: False
+    ) -> list[str]:
+        """Collect `messages` until every node has sent `word`; return those that did not."""
+        deadline = time.monotonic() + seconds
+        while True:
+            heard = {m["host"] for m in self.messages if word in m or "done" in m}
+            silent = [host for host in self.hosts if host not in heard]
+            if not silent or time.monotonic() > deadline or gives_up():
+                return silent
+            with contextlib.suppress(queue.Empty):
+                if (message := self._arrived.get(timeout=0.5)) is None:
+                    self._arrived.put(None)
+                    return silent
+                self.messages.append(message)
+
+    def ask(self, order: str, seconds: float) -> list[Any]:
+        """Give an order that may be given again, and return the nodes' answers."""
+        self.tell(order)
+        self.wait_for(order, seconds)
+        answers = [message[order] for message in self.messages if order in message]
+        self.messages[:] = [message for message in self.messages if order not in message]
+        return answers
 
     def exit_code(self) -> int | None:
         """Return the first failure's code, 0 once all have succeeded, or None."""
@@ -106,16 +135,10 @@ def adopt_task_variables() -> int:
 
 
 def report(**fields: Any) -> None:
-    """In a task: send a short message to the holder. Not a file, which NFS may show late."""
+    """In a task: send a short message to its starter. Not a file, which NFS may show late."""
     line = _MESSAGE + json.dumps({"host": os.environ["LEVERBOOK_HOST"], **fields}).encode()
     with contextlib.suppress(OSError):
         os.write(1, line + b"\n")
-
-
-def node_scratch(request: dict[str, Any]) -> str | None:
-    """Return this request's folder on the node's own disk, if the site has one."""
-    root = request.get("local_scratch")
-    return os.path.join(root, f"leverbook-{request['id']}") if root else None
 
 
 def free_port() -> int:

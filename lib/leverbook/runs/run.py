@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
 from leverbook.runs.evidence import not_in_effect
-from leverbook.runs.failure import Failure
 from leverbook.runs.journals import (
     Journal,
     Timing,
@@ -28,11 +27,10 @@ from leverbook.runs.logs import (
     read_known_lines,
     read_pattern,
 )
+from leverbook.runs.manifest import MANIFEST, Manifest, parse_manifest
 
 if TYPE_CHECKING:
     import pandas as pd
-
-MANIFEST = "manifest.json"
 
 
 def is_run(path: PathLike) -> bool:
@@ -47,16 +45,14 @@ def read_run(path: PathLike) -> Run:
 
 
 class Run:
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, manifest: Manifest | Mapping[str, Any]) -> None:
+        if not isinstance(manifest, Manifest):
+            manifest = parse_manifest(manifest, folder / MANIFEST)
         self.folder, self.manifest = folder, manifest
-        self.state: str = manifest["state"]
-        self.job_id: str | None = manifest.get("job_id")
-        self.nodes: list[str] = manifest.get("nodes", [])
-        self.started: float | None = manifest.get("started")
-        self.ended: float | None = manifest.get("ended")
-        self.versions: dict[str, str | None] = manifest.get("versions", {})
-        self.warnings: list[str] = manifest.get("warnings", [])
-        self.failure = Failure(**manifest["failure"]) if manifest.get("failure") else None
+        self.state, self.failure = manifest.state, manifest.failure
+        self.job_id, self.nodes = manifest.job_id, manifest.nodes
+        self.started, self.ended = manifest.started, manifest.ended
+        self.versions, self.warnings = manifest.versions, manifest.warnings
         self.telemetry_folder = folder / "telemetry"
         self.platform_folder = folder / "platform"
         self._workload: dict[str, Any] = manifest["workload"]
@@ -68,7 +64,8 @@ class Run:
     @property
     def logs(self) -> list[Path]:
         """Each task's output, in the order of their ranks."""
-        return sorted(self.folder.glob("logs/rank-*.log"), key=lambda p: (len(p.name), p.name))
+        paths = [*self.folder.glob("logs/rank-*.log"), *self.folder.glob("logs/output.log")]
+        return sorted(paths, key=lambda p: (len(p.name), p.name))
 
     @property
     def traces(self) -> list[Path]:

@@ -13,7 +13,7 @@ import jinja2
 from leverbook.errors import InputError
 from leverbook.files import shipped
 from leverbook.jobs.collectors.settings import TelemetrySettings, is_plain_path
-from leverbook.jobs.sidecars import Companion, RunPlan
+from leverbook.jobs.sidecars import RunPlan, Sidecar
 from leverbook.onnode.sampler_omnistat import CONFIG, DATABASE_ADDRESS
 from leverbook.schema import convert
 
@@ -23,7 +23,7 @@ COLLECTION = "collection.json"
 TRACE_SWITCH = "OMNISTAT_KERNEL_TRACE"
 
 
-def companions(plan: RunPlan) -> list[Companion]:
+def sidecars(plan: RunPlan) -> list[Sidecar]:
     """Return what runs around the workload to collect its telemetry."""
     settings = _settings(plan)
     if settings.collector == "none":
@@ -32,7 +32,7 @@ def companions(plan: RunPlan) -> list[Companion]:
     if _uses_omnistat(settings, folder):
         return _omnistat(plan, settings, folder)
     return [
-        Companion(
+        Sidecar(
             "sampler",
             beside=[plan.onnode("sampler", str(folder), "@HOST@", str(settings.interval_s))],
             files=_record(folder, "sampler", settings),
@@ -92,7 +92,7 @@ def _database_program(settings: TelemetrySettings) -> str:
     return settings.victoria_metrics or shutil.which("victoria-metrics-prod") or "victoria-metrics"
 
 
-def _omnistat(plan: RunPlan, settings: TelemetrySettings, folder: Path) -> list[Companion]:
+def _omnistat(plan: RunPlan, settings: TelemetrySettings, folder: Path) -> list[Sidecar]:
     def step(verb: str, *arguments: str) -> list[str]:
         return plan.onnode("sampler_omnistat", verb, str(folder), *arguments)
 
@@ -101,12 +101,12 @@ def _omnistat(plan: RunPlan, settings: TelemetrySettings, folder: Path) -> list[
         usermode += ["--localjob", "@JOB_ID@"]
     # Pushed as often as Omnistat allows, since a killed job loses what was not pushed.
     pace = ["--interval", f"{settings.interval_s:g}", "--pushinterval", "1"]
-    database = Companion(
+    database = Sidecar(
         "database",
         first_node_only=True,
         beside=[step("serve", _database_program(settings), "@NODES@")],
     )
-    exporters = Companion(
+    exporters = Sidecar(
         "omnistat",
         first_node_only=True,
         before=[step("start", *usermode, *pace)],

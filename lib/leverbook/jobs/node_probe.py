@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from leverbook.errors import InputError
 from leverbook.files import write_json
@@ -25,9 +25,6 @@ from leverbook.onnode.probe import MARK
 from leverbook.onnode.probe_torch import GPU_TIMEOUT_S, IMPORT_TIMEOUT_S
 from leverbook.schema import convert
 from leverbook.text.hosts import collect_hosts, expand_hosts
-
-if TYPE_CHECKING:
-    pass
 
 # Enough for a start-up fault to be isolated; a healthy job ends in about a minute.
 JOB_SECONDS = 1800
@@ -49,7 +46,7 @@ def site_limits(site: Site) -> Limits:
     return replace(limits, readable=[*needed, *limits.readable])
 
 
-class Survey:
+class NodeProbe:
     """Holds some nodes, and asks each of them. Leaving the `with` block gives them back.
 
     `nodes` is a count or a host list. A node that gives no answer is left out of later steps,
@@ -189,7 +186,7 @@ class Survey:
             named = self.hosts if isinstance(self._chosen, list) else []
             count = self._chosen if isinstance(self._chosen, int) else len(named)
             site = replace(self._site, nodelist=named, exclude=[] if named else self._site.exclude)
-            # The last survey's job folder would be taken for one to resume.
+            # An earlier probe's job folder would be taken for one to resume.
             shutil.rmtree(self._folder / "survey-job", ignore_errors=True)
             job = allocate(
                 Workload(command="true", nodes=count),
@@ -251,7 +248,7 @@ class Survey:
 def _answer(output: NodeOutput) -> Any:
     for line in output.stdout.splitlines():
         if line.startswith(MARK) and output.exit_code == 0:
-            # A line that was cut short costs its node, not the survey.
+            # A line that was cut short costs its node, not the others.
             with suppress(ValueError):
                 return json.loads(line.removeprefix(MARK))
     return None
