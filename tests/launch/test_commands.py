@@ -95,7 +95,7 @@ def test_scaling_is_named_by_the_work_that_a_step_does(samples, divide, kind):
     workload = jobs.Workload("x", settings={"batch": "12"}, samples_per_step=samples)
     runs = [
         SimpleNamespace(
-            manifest={"workload": {"nodes": size.nodes}},
+            manifest=SimpleNamespace(workload=size),
             world_size=size.ranks,
             samples_per_step=size.amount("samples_per_step") * size.ranks,
             state="COMPLETED",

@@ -52,7 +52,7 @@ def test_a_workload_from_windows_is_read_as_meant(tmp_path, encoding):
         ("command: x 'y", "check its quotes"),
         ("command: x && y", "no shell runs it"),
         ("command: A=1 x", "move A to `env`"),
-        ("command: srun x", "starts the ranks itself"),
+        ("command: sbatch x", "returns before the job begins"),
         ("command: x\nenv: {A B: 1}", "not a variable's name"),
         ('command: x\nenv: {A: "\\0"}', "'env.A' holds a character"),
         ("command: x\nsettings: {batch: 1}\nsamples_per_step: '{bacth}'", "did you mean 'batch'?"),
@@ -99,7 +99,7 @@ def test_a_bad_site_is_refused_by_file_and_key(tmp_path, text, words):
         ({"command": "torchrun --nnodes={nodes} train.py", "nodes": 2}, "has --nnodes=2, and with"),
         ({"command": "{python} train.py {epoch}"}, "write {{epoch}}"),
         ({"hook": "gone.py"}, "gone.py does not exist"),
-        ({"profile": {"ranks": [3]}}, "ranks are 0 to 0"),
+        ({"profile": {"ranks": [3]}, "ranks_per_node": 2}, "ranks are 0 to 1"),
     ],
 )
 def test_what_would_fail_in_the_job_is_refused_before_it(tmp_path, keys, words):
@@ -140,33 +140,33 @@ def test_placeholders_are_filled_once_and_other_braces_are_text(tmp_path):
         "paths: {data: /d}",
     )
     out = f"{tmp_path}/run/work/o"
-    assert request["argv"] == ["x", "{b} $x", "--data=/d/b", '{"k": 1}', "{a}", "${HOME}", "3", out]
-    assert request["env"] == {"FORMAT": "{message}"}
+    assert request.argv == ["x", "{b} $x", "--data=/d/b", '{"k": 1}', "{a}", "${HOME}", "3", out]
+    assert request.env == {"FORMAT": "{message}"}
 
 
 def test_doubled_braces_and_no_break_spaces_in_a_command(tmp_path):
     request = request_for(tmp_path, "command: x\xa0{{epoch}}.ckpt 'a\xa0b' c#d")
-    assert request["argv"] == ["x", "{epoch}.ckpt", "a\xa0b", "c#d"]
+    assert request.argv == ["x", "{epoch}.ckpt", "a\xa0b", "c#d"]
 
 
 def test_empty_variables_are_unset_but_an_empty_device_mask_stays(tmp_path):
     workload = "command: x\nsettings: {n: ''}\nenv: {A: '', B: , C: '{n}', HIP_VISIBLE_DEVICES: ''}"
-    env = request_for(tmp_path, workload, "env: {A: 1}")["env"]
+    env = request_for(tmp_path, workload, "env: {A: 1}").env
     assert env == {"A": None, "B": None, "C": None, "HIP_VISIBLE_DEVICES": ""}
 
 
 def test_network_settings_apply_only_between_nodes_and_yield_to_the_workload(tmp_path):
     site = "network: {interface: eno0, hcas: [a, b], env: {NCCL_DEBUG: WARN}}"
-    assert request_for(tmp_path, "command: x", site)["env"] == {}
-    env = request_for(tmp_path, "command: x\nnodes: 2\nenv: {NCCL_DEBUG: INFO}", site)["env"]
+    assert request_for(tmp_path, "command: x", site).env == {}
+    env = request_for(tmp_path, "command: x\nnodes: 2\nenv: {NCCL_DEBUG: INFO}", site).env
     assert (env["NCCL_IB_HCA"], env["NCCL_SOCKET_IFNAME"]) == ("a,b", "eno0")
     assert env["NCCL_DEBUG"] == "INFO"
 
 
 def test_torchrun_gets_one_task_with_all_the_cpus_of_its_ranks(tmp_path):
     request = request_for(tmp_path, "command: torchrun x.py\nranks_per_node: 4", "cpus_per_rank: 3")
-    assert request["tasks_per_node"] == 1
-    assert "--cpus-per-task=12" in request["rank_flags"]
+    assert request.tasks_per_node == 1
+    assert "--cpus-per-task=12" in request.rank_flags
 
 
 @pytest.mark.parametrize("steps", [None, 1, 20])
@@ -175,12 +175,12 @@ def test_torchrun_gets_one_task_with_all_the_cpus_of_its_ranks(tmp_path):
 def test_no_step_is_both_timed_and_warm_up_or_profiled(steps, warmup, first_step):
     profile = ProfilerSettings(first_step=first_step)
     plan = schedule(jobs.Workload("x", steps=steps, warmup_steps=warmup, profile=profile), True)
-    timed = set(range(plan["timed_after"] + 1, (plan["timed_last"] or 500) + 1))
-    profiled = set(range(plan["profile"]["first"] - 1, plan["profile"]["last"] + 1))
+    timed = set(range(plan.timed_after + 1, (plan.timed_last or 500) + 1))
+    profiled = set(range(plan.profile.first - 1, plan.profile.last + 1))
     assert not timed & profiled
     assert min(timed) > max(1, warmup)
     if steps:
-        assert (len(timed), plan["stop_after"]) == (steps, max(timed | profiled))
+        assert (len(timed), plan.stop_after) == (steps, max(timed | profiled))
 
 
 def test_the_batch_script_holds_the_sites_choices_and_no_value_as_code(tmp_path):

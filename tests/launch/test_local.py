@@ -15,7 +15,7 @@ from support.workloads import WAITS, run_script, wait_for, write_workload
 
 ECHOES = """
 import json, os, sys
-with open(f"{sys.argv[1]}/{os.environ['RANK']}.json", "w") as file:
+with open(f"{sys.argv[1]}/{os.environ.get('RANK', 0)}.json", "w") as file:
     json.dump({"argv": sys.argv[2:], "env": dict(os.environ), "cwd": os.getcwd()}, file)
 """
 HOSTILE = """a b,"c" 'd' $HOME $(touch pwned) `id`; e\\ \n{f} é"""

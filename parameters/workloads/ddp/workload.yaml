@@ -5,6 +5,7 @@ command: >-
   --checkpoints {run_dir}
 nodes: 1
 ranks_per_node: 1
+once_per: rank # it always joins a process group, so a lone process needs RANK too
 settings: {workers: 0, batch: 16, read_ms: 2}
 env: {OMP_NUM_THREADS: "1"}
 samples_per_step: "{batch}" # for each rank
