@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, as_completed
+from concurrent.futures import BrokenExecutor, CancelledError, as_completed
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,11 @@ _BYTES_PER_FILE = 2**22
 _GZIP_RATIO = 15
 MAX_LOCAL_WORKERS = 16
 DEFAULT_SLURM_WORKERS = 4
+MAX_NO_WORKER_SECONDS = 120
+MAX_QUEUED_SECONDS = 3600
 _CONNECT_SECONDS = 30
+_POLL_SECONDS = 0.05
+_KILLED = object()
 
 
 @dataclass(frozen=True)
@@ -91,24 +96,51 @@ class Executor:
         self, task: Callable[[Path], Any], paths: Sequence[Path]
     ) -> Iterator[tuple[Path, Any]]:
         with self._dask_client(len(paths)) as client:
-            from distributed import KilledWorker
-            from distributed import as_completed as as_finished
-
-            futures = {client.submit(task, path, pure=False): path for path in paths}
             suspects = []
-            for future in as_finished(futures):
-                try:
-                    yield futures[future], future.result()
-                except KilledWorker:
-                    suspects.append(futures[future])
-                # A result that is still held is computed again whenever its worker dies.
-                future.release()
+            for path, result in self._gathered(client, task, paths):
+                if result is _KILLED:
+                    suspects.append(path)
+                else:
+                    yield path, result
             # Dask blames a worker's death on the files that were only queued there, too.
             for path in suspects:
+                [(_, result)] = self._gathered(client, task, [path])
+                yield path, _killed(path) if result is _KILLED else result
+
+    def _gathered(
+        self, client: Any, task: Callable[[Path], Any], paths: Sequence[Path]
+    ) -> Iterator[tuple[Path, Any]]:
+        """Yield results as they come. Dask itself would wait forever for a worker."""
+        from distributed import KilledWorker
+
+        waiting = {client.submit(task, path, pure=False): path for path in paths}
+        limit_s = MAX_QUEUED_SECONDS if self.where == "slurm" else MAX_NO_WORKER_SECONDS
+        checked_at = worker_seen_at = time.monotonic()
+        while waiting:
+            for future in [future for future in waiting if future.done()]:
+                path = waiting.pop(future)
                 try:
-                    yield path, client.submit(task, path, pure=False).result()
-                except KilledWorker:
-                    yield path, _killed(path)
+                    yield path, future.result(timeout=MAX_NO_WORKER_SECONDS)
+                except (KilledWorker, TimeoutError):
+                    yield path, _KILLED
+                except CancelledError:
+                    raise self._lost("its scheduler went away") from None
+                # A result that is still held is computed again whenever its worker dies.
+                future.release()
+            time.sleep(_POLL_SECONDS)
+            if (now := time.monotonic()) - checked_at < 1:
+                continue
+            checked_at = now
+            if client.status == "running" and client.nthreads():
+                worker_seen_at = now
+            elif waiting and now - worker_seen_at > limit_s:
+                raise self._lost(f"it had no worker for {limit_s:g} s")
+
+    def _lost(self, cause: str) -> InputError:
+        return InputError(
+            f"The executor '{self.where}' did not finish: {cause}; start its workers again, or "
+            "use the executor local."
+        )
 
     @contextmanager
     def _dask_client(self, files: int) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from leverbook.parallel import Executor
 from support import LEVERBOOK, leverbook, read_result
 from support.cluster import running_cluster
 from support.traces import planted
+
+pytestmark = pytest.mark.slow
 
 
 def dying_reader():
@@ -53,7 +57,7 @@ def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_pat
         remote = traces.rank_table(traces.read_recording(folder, executor=executor))
         assert_survives_lost_workers(executor, tmp_path)
         # Dask cannot close a cluster while it is replacing a worker.
-        cluster.wait_for_workers(1, timeout=120)
+        cluster.wait_for_workers(1)
     fresh = planted(tmp_path / "again", ranks=3, loader_ms=60)
     pd.testing.assert_frame_equal(remote, traces.rank_table(traces.read_recording(fresh)))
 
@@ -64,6 +68,20 @@ def test_a_file_that_dask_gave_up_on_is_tried_alone(tmp_path):
     with distributed.LocalCluster(scheduler_kwargs={"allowed_failures": 0}, **options) as cluster:
         executor = Executor(cluster.scheduler_address)
         assert executor.map(dying_reader(), [tmp_path / "once"], "Reading") == ["once"]
+
+
+def test_a_cluster_whose_last_worker_dies_is_given_up(tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("leverbook.parallel.MAX_NO_WORKER_SECONDS", 1)
+    options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster:
+        address = cluster.scheduler_address
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--no-nanny"]
+        with subprocess.Popen([*command, "--no-dashboard", "--host", "127.0.0.1"]) as worker:
+            cluster.wait_for_workers(1)
+            with pytest.raises(InputError, match="had no worker for 1 s"):
+                Executor(address).map(dying_reader(), [tmp_path / "always"], "Reading")
+    assert worker.returncode == -signal.SIGKILL
 
 
 def test_slurm_gives_the_local_results(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from itertools import accumulate
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from leverbook.stage import CHART_TYPE, show_bundle, show_html
@@ -25,6 +25,13 @@ LONG_TEXT_CHARS = 110
 UNKNOWN = "–"
 _BACKTICKS = re.compile(r"`([^`\n]+)`")
 _NEGATIVE_ZERO = re.compile(r"^[-+](?=0(\.0*)?%?$)")
+
+
+class Link(NamedTuple):
+    """A table's cell that leads to `address`: a path relative to the report, or `#id`."""
+
+    text: str
+    address: str
 
 
 def say(*sentences: str) -> None:
@@ -157,6 +164,9 @@ def _prose(text: str) -> str:
 def _cell(value: Any, spec: str) -> str:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return UNKNOWN
+    if isinstance(value, Link):
+        address = value.address if value.address[0] == "#" else f"./{value.address}"
+        return f'<a href="{escape(address)}">{escape(value.text)}</a>'
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):

@@ -40,10 +40,13 @@ class Provenance:
         write_json(folder / PROVENANCE, {"format": 1, **asdict(self)})
 
 
-def current_commit() -> str | None:
-    """Return the commit of the working directory's repository, if it is in one."""
+def current_commit(workload: str | None) -> str | None:
+    """Return the commit of the repository that holds the workload file, or the working folder."""
+    folder = Path(workload).expanduser().parent if workload else None
     with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "rev-parse", "--short", "HEAD"]
-        found = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+        command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--exclude=*"]
+        found = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=5, check=True
+        )
         return found.stdout.strip()
     return None

@@ -122,7 +122,7 @@ class Stage:
         if self._is_first:
             mine.created = datetime.now().astimezone().isoformat(timespec="seconds")
             mine.directory, mine.parameters = os.getcwd(), self._running.parameters
-            mine.commit = mine.commit or current_commit()
+            mine.commit = mine.commit or current_commit(mine.parameters.get("workload"))
         mine.notebooks = list(dict.fromkeys([*mine.notebooks, self._running.notebook_name()]))
         # A table of an earlier run in this folder would pass for this run's.
         for name in set(earlier.tables) - set(mine.tables):

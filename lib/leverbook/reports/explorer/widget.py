@@ -14,7 +14,7 @@ from IPython.display import display
 from IPython.utils.capture import capture_output
 
 from leverbook.errors import InputError
-from leverbook.files import PathLike
+from leverbook.files import PathLike, cache_folder
 from leverbook.reports.analysis.time_charts import COLOURS, LABELS, zoom
 from leverbook.reports.charts import MUTED, WIDTH, alt
 from leverbook.reports.display import alert, show_chart, show_table
@@ -39,7 +39,7 @@ class Explorer:
         self._problem: str | None = None
         paths = dict.fromkeys(Path(run) for run in runs)
         self.run = widgets.Dropdown(
-            description="Run", options=[(path.name, path) for path in paths]
+            description="Run", options=[(_label(path), path) for path in paths]
         )
         self.rank = widgets.Dropdown(description="Rank")
         self.step = widgets.Dropdown(description="Step")
@@ -206,3 +206,10 @@ def _replacing(area: widgets.Output) -> Iterator[None]:
         {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
         for shown in captured.outputs
     )
+
+
+def _label(path: Path) -> str:
+    """Name a run by its last folders, since many are called `traces`."""
+    if path.is_relative_to(cache_folder("")):
+        return "The synthetic sample"
+    return str(Path(*path.parts[-3:]))

@@ -8,13 +8,21 @@ from leverbook.reports.fingerprint.health import (
     worst_first,
     write_note,
 )
-from leverbook.reports.fingerprint.platform import outline, show_devices, show_platform
+from leverbook.reports.fingerprint.platform import (
+    next_steps,
+    outline,
+    platform_sentence,
+    show_devices,
+    show_platform,
+)
 
 __all__ = [
     "fault_sentences",
     "health_chart",
     "knob_sentences",
+    "next_steps",
     "outline",
+    "platform_sentence",
     "show_devices",
     "show_platform",
     "unresolved_sentence",

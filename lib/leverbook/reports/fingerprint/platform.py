@@ -76,6 +76,31 @@ def outline(platform: Platform) -> str:
     return ", ".join(filter(None, parts)) or "nothing could be read"
 
 
+def platform_sentence(platform: Platform, briefly: bool) -> str:
+    """Name the nodes, say whether they are alike and, unless `briefly`, what they are."""
+    count = len(platform.nodes)
+    if not count:
+        return "No node answered."
+    if platform.alerts():
+        return f"Recorded {platform.hosts}, which differ."
+    if briefly:
+        return f"Recorded {platform.hosts}."
+    who = f"The {count} nodes {platform.hosts} are alike" if count > 1 else f"Node {platform.hosts}"
+    return f"{who}: {outline(platform)}."
+
+
+def next_steps(platform: Platform, health: bool, audit: bool) -> list[str]:
+    """For a headline with no fault to list: what the nodes are, and what was not checked."""
+    steps = [f"{outline(platform)}."] * (health or audit)
+    if not health:
+        steps.append("Health was not checked; add `--health` to probe memory, GPUs and mounts.")
+    if not audit:
+        steps.append(
+            "Tuning was not checked; add `--audit` to compare it with the vendor's advice."
+        )
+    return steps
+
+
 def _gaps(platform: Platform) -> str:
     silent = {node.host for node in platform.nodes} - {node.host for node in platform.at_end}
     if platform.at_end and silent:
