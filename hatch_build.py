@@ -1,5 +1,6 @@
 """Bundle the chart runtime at install time, so that no report has to pay for it."""
 
+import compileall
 from pathlib import Path
 from typing import Any
 
@@ -12,3 +13,6 @@ class VegaBundle(BuildHookInterface):
         if self.target_name == "wheel":
             bundle = vl_convert.javascript_bundle()
             Path(self.root, "templates", "vega.js").write_text(bundle, encoding="utf-8")
+        if version == "editable":
+            # As pip does for other installs. Where Python may not cache, each run would compile.
+            compileall.compile_dir(Path(self.root, "lib"), quiet=1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import pkgutil
 import signal
 import sys
@@ -44,6 +46,9 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Importing makes many objects and no garbage, and the exit frees them all.
+    gc.set_threshold(100_000, 20, 100)
+    atexit.register(gc.freeze)
     # As an interrupt, these reach the notebook's `finally` blocks; otherwise they would not.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

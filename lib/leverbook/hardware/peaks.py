@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from leverbook.errors import InputError
 from leverbook.files import shipped
-from leverbook.schema import convert, read_yaml, suggest
+from leverbook.schema import convert, parse_yaml, suggest
 
 # What well-tuned kernels reach, where no measurement says otherwise.
 ATTAINABLE_COMPUTE_SHARE = 0.7
@@ -60,7 +60,10 @@ class Gpu:
 
 _FILE = shipped("parameters", "gpus.yaml")
 GPUS: dict[str, Gpu] = {
-    gpu.name: gpu for gpu in convert(read_yaml(_FILE)["gpus"], list[Gpu], str(_FILE), "gpus")
+    gpu.name: gpu
+    for gpu in convert(
+        parse_yaml(_FILE.read_text("utf-8"), str(_FILE))["gpus"], list[Gpu], str(_FILE), "gpus"
+    )
 }
 
 

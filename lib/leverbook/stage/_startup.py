@@ -1,7 +1,8 @@
 """Keep a slow, unused import out of every process.
 
 Altair and nbformat import jsonschema, which compiles a grammar for IRIs if JupyterLab's
-`rfc3987_syntax` is installed. That takes over a second, and neither library checks IRIs.
+`rfc3987_syntax` is installed. That takes over a second, and neither library checks IRIs,
+nor the durations for which it would load `isoduration`.
 """
 
 import sys
@@ -21,5 +22,5 @@ def hiding(*modules: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-with hiding("rfc3987_syntax"):
+with hiding("rfc3987_syntax", "isoduration"):
     import jsonschema  # type: ignore[import-untyped]  # noqa: F401

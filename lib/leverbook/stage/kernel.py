@@ -21,11 +21,12 @@ from nbclient.exceptions import DeadKernelError
 
 from leverbook.errors import InputError, storage_error
 from leverbook.files import PathLike, writing
+from leverbook.stage import launcher
 from leverbook.stage._startup import hiding
 from leverbook.stage.notebooks import read_notebook, save_executed
 
-# Papermill loads these for HDFS paths and to format the injected cell.
-with hiding("pyarrow.fs", "black"):
+# Papermill loads these for remote paths and to format the injected cell.
+with hiding("azure", "black", "boto3", "gcsfs", "github", "pyarrow.fs"):
     import papermill
 
 # How long further signals wait for a notebook that is cancelling jobs or restoring a card.
@@ -69,6 +70,10 @@ class _Kernel:
                     **options,
                 )
                 kernel._manager = self
+
+            def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+                start = [sys.executable, "-P", launcher.__file__, "-f", self.connection_file]
+                return [*start, "--HistoryManager.enabled=False", *(extra_arguments or [])]
 
             async def _async_interrupt_kernel(self) -> None:
                 """Shutting down interrupts first, which only makes an idle kernel complain."""
