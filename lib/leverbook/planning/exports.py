@@ -16,11 +16,13 @@ from leverbook.planning.layouts import SPLIT_SCHEDULES, V_SCHEDULES, chunk_layer
 from leverbook.planning.megatron import DEGREES, PRIMUS_SCHEDULES, by_stage
 
 MEGATRON_VARIABLE, PRIMUS_VARIABLE = "MEGATRON_FLAGS", "PRIMUS_OVERRIDES"
+CONFIG_VARIABLE, EXPERIMENT_VARIABLE = "PRIMUS_CONFIG", "PRIMUS_EXPERIMENT"
+# Primus asserts this from an ep of 16, and its MoE experiments ask for 64 or 80.
+MAX_DEEPEP_COMPUTE_UNITS = 32
 # An experiment's other ways to split or to schedule a pipeline, which would clash with ours or win.
 _RIVAL_SETTINGS = {
     "num_layers_per_virtual_pipeline_stage": None,
-    "decoder_first_pipeline_num_layers": None,
-    "decoder_last_pipeline_num_layers": None,
+    "virtual_pipeline_model_parallel_size": None,
     "account_for_embedding_in_pipeline_split": False,
     "account_for_loss_in_pipeline_split": False,
     "patch_zero_bubble": False,
@@ -59,12 +61,15 @@ def primus_overrides(job: Job, row: pd.Series) -> dict[str, Any] | None:
     if arguments.get("moe_enable_deepep"):
         arguments |= {"enable_primus_turbo": True, "use_turbo_deepep": True}
         arguments["moe_shared_expert_overlap"] = False
+        arguments["turbo_deepep_num_cu"] = MAX_DEEPEP_COMPUTE_UNITS
     return arguments
 
 
 def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, str]:
     """Write the files for layouts from `Search.simulate`, and return their texts by name."""
     flags, overrides, levers = [], [], []
+    for earlier in folder.glob("primus/layout_*.yaml"):
+        earlier.unlink()
     for number, (_, row) in enumerate(layouts.iterrows(), 1):
         words, settings = megatron_flags(job, row), primus_overrides(job, row)
         title = f"# {number}. {row.layout}\n"
@@ -76,7 +81,9 @@ def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, st
             if row.schedule in V_SCHEDULES and settings["pipeline_model_parallel_layout"]:
                 title += _UNEVEN_V
             overrides.append(title + yaml.safe_dump({"overrides": settings}, sort_keys=False))
-            levers.append(_lever(number, row, words, settings))
+            experiment = folder / "primus" / f"layout_{number}.yaml"
+            write_text(experiment, title + _experiment(job, settings))
+            levers.append(_lever(number, row, words, settings, experiment))
     texts = {
         "megatron.txt": "\n".join(flags),
         "primus.yaml": "---\n".join(overrides),
@@ -90,6 +97,16 @@ def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, st
         folder / "model.json", {"format": 1, **asdict(job.model.shape), "seq_len": job.seq_len}
     )
     return texts
+
+
+def _experiment(job: Job, settings: dict[str, Any]) -> str:
+    """Lay a layout over the user's experiment. Unlike a command line, a file can unset a key."""
+    default = f":{job.model.experiment}" if job.model.experiment else ""
+    content = {
+        "extends": [f"${{{EXPERIMENT_VARIABLE}{default}}}"],
+        "modules": {"pre_trainer": {"overrides": settings}},
+    }
+    return yaml.safe_dump(content, sort_keys=False, width=10**6)
 
 
 def _is_runnable(row: pd.Series) -> bool:
@@ -107,9 +124,10 @@ def _variables(row: pd.Series) -> dict[str, str]:
 
 
 def _lever(
-    number: int, row: pd.Series, words: list[str] | None, settings: dict[str, Any]
+    number: int, row: pd.Series, words: list[str] | None, settings: dict[str, Any], experiment: Path
 ) -> dict[str, Any]:
     # No word has a space or a wildcard, so a script can expand the variables unquoted.
+    # Primus would read "None" as text, and its launcher's `eval` a bare "|" as a pipe.
     pairs = [f"{name}={value}" for name, value in settings.items() if value is not None]
     return {
         "id": f"layout_{number}",
@@ -117,7 +135,8 @@ def _lever(
         # Megatron-LM stops at the unknown flag, rather than measure another layout in its name.
         "env": {
             MEGATRON_VARIABLE: " ".join(words or ["--needs-primus"]),
-            PRIMUS_VARIABLE: " ".join(pairs),
+            PRIMUS_VARIABLE: " ".join(pairs).replace("|", "\\|"),
+            CONFIG_VARIABLE: str(experiment.absolute()),
             **_variables(row),
         },
         "helps": ["communication", "compute"],
@@ -147,7 +166,8 @@ def _arguments(job: Job, row: pd.Series) -> dict[str, Any]:
         "cross_entropy_loss_fusion": bool(row["fused_loss"]),
     }
     if row["fused_loss"]:
-        arguments["cross_entropy_fusion_impl"] = "te"
+        # Megatron 0.18.2 and later refuse Transformer Engine's kernel, unless that is very recent.
+        arguments["cross_entropy_fusion_impl"] = "native"
     if row["zero"] == 3:
         arguments["ckpt_format"] = "fsdp_dtensor" if own_fsdp else "torch_dist"
     if own_fsdp:
@@ -166,17 +186,29 @@ def _arguments(job: Job, row: pd.Series) -> dict[str, Any]:
 
 
 def _pipeline(row: dict[str, Any]) -> dict[str, Any]:
-    chunks = row["pp"] * row["vpp"]
-    sizes = chunk_layers(row["layers"], chunks, row["first_layers"], row["last_layers"])
+    """Split the layers. Megatron has several ways to say how, and refuses any two together.
+
+    The layout string is the last resort, because a shell can take its bars for pipes.
+    """
+    sizes = chunk_layers(
+        row["layers"], row["pp"] * row["vpp"], row["first_layers"], row["last_layers"]
+    )
     sizes = tuple(by_stage(sizes, row["schedule"]))
-    is_even = len(set(sizes)) == 1
-    # Megatron takes the chunks from the one or the other, and refuses both.
-    return {
-        "num_virtual_stages_per_pipeline_rank": row["vpp"] if is_even and row["vpp"] > 1 else None,
-        "pipeline_model_parallel_layout": None
-        if is_even
-        else f"E{'|'.join('t' * n for n in sizes)}L",
+    virtual = row["vpp"] if row["vpp"] > 1 else None
+    arguments: dict[str, Any] = {
+        "num_virtual_stages_per_pipeline_rank": None,
+        "decoder_first_pipeline_num_layers": None,
+        "decoder_last_pipeline_num_layers": None,
+        "pipeline_model_parallel_layout": None,
     }
+    if len(set(sizes)) == 1:
+        arguments["num_virtual_stages_per_pipeline_rank"] = virtual
+    elif not virtual and min(sizes) and len(set(sizes[1:-1])) <= 1:
+        arguments["decoder_first_pipeline_num_layers"] = sizes[0]
+        arguments["decoder_last_pipeline_num_layers"] = sizes[-1]
+    else:
+        arguments["pipeline_model_parallel_layout"] = f"E{'|'.join('t' * n for n in sizes)}L"
+    return arguments
 
 
 def _recompute(choice: str) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class Model:
     precision: str | None = None
     layout: Layout | None = None
     warnings: list[str] = field(default_factory=list)
+    # The file itself, if it is a whole Primus experiment.
+    experiment: Path | None = None
 
 
 def load_model(name: str) -> Model:
@@ -52,6 +54,7 @@ def load_model(name: str) -> Model:
         megatron.read_precision(arguments),
         megatron.read_layout(arguments) if arguments.get("micro_batch_size", int) else None,
         warnings,
+        path.absolute() if "modules" in content else None,
     )
 
 
