@@ -225,7 +225,7 @@ def test_megatron_arguments_may_be_flags_in_sections(tmp_path):
         ("m.json", '{"model_type": "t5", "is_encoder_decoder": true}', "decoder-only"),
         ("m.json", CONFIGS["mixtral-8x7b"].replace('tok": 2', 'tok": 9'), "topk must be"),
         ("m.json", CONFIGS["mixtral-8x7b"].replace("4096", "-4096"), "hidden is -4096"),
-        ("m.yaml", SMALL + "hybrid_override_pattern: M*M*", "decoder-only"),
+        ("m.yaml", SMALL + "hybrid_override_pattern: M*X*", "decoder-only"),
         ("m.yaml", SMALL + "micro_batch_size: 1\nrecompute_granularity: all", "full, selective"),
         ("m.yaml", "", "holds no settings"),
         ("m.yaml", "extends: m.yaml", "extends itself"),

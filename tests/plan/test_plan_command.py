@@ -41,7 +41,7 @@ def test_the_result_lists_anchored_layouts_best_first_with_projects_columns(plan
     assert set(layouts.pp) <= {2, 4}
     assert set(project(layouts).columns) - {"note"} <= set(layouts.columns)
     assert "tp × pp × cp must divide the GPUs" in result["warnings"][-1]
-    assert len(list((planned / "export").iterdir())) == 4
+    assert len(list((planned / "export").iterdir())) == 5
 
 
 def test_the_report_draws_every_chart_and_keeps_names_as_text(planned, browser):

@@ -1,5 +1,8 @@
 import itertools
 import json
+import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -145,5 +148,27 @@ def test_the_optimizer_reads_the_catalog_and_each_layout_replaces_the_last(tmp_p
     levers = read_catalog(tmp_path / "levers.yaml")
     assert len(levers) == 2
     assert levers[0].replaces(levers[1])
-    layout = "--pipeline-model-parallel-layout Ettttttttt|ttttttttt|ttttttttt|tttttL"
-    assert any(layout in lever.env["MEGATRON_FLAGS"] for lever in levers)
+    ends = "--decoder-first-pipeline-num-layers 9 --decoder-last-pipeline-num-layers 5"
+    assert any(ends in lever.env["MEGATRON_FLAGS"] for lever in levers)
+
+
+def test_exports_survive_the_parsers_of_megatron_and_primus(tmp_path, monkeypatch):
+    search = search_of(tmp_path, job_of("qwen3-30b-a3b", gpus=32))
+    layout = Layout(pp=2, vpp=2, schedule="interleaved", ep=16, last_layers=9, fused_loss=True)
+    write_exports(search.job, search.simulate([layout]), tmp_path)
+    (lever,) = read_catalog(tmp_path / "levers.yaml")
+    assert "--cross-entropy-fusion-impl native" in lever.env["MEGATRON_FLAGS"]
+    # Primus' launcher joins its arguments and evaluates them.
+    script = 'set -- $PRIMUS_OVERRIDES; CMD="echo $*"; eval "$CMD"'
+    done = subprocess.run(["/bin/sh", "-c", script], env=lever.env, capture_output=True, text=True)
+    values = megatron.flag_values(done.stdout.split())
+    assert values["pipeline_model_parallel_layout"].count("|") == 3
+    assert "\\" not in done.stdout and "None" not in values.values()
+    assert int(values["turbo_deepep_num_cu"]) <= 32
+    # Only a file can turn off what the user's experiment turns on.
+    theirs = "{fp8: hybrid, recompute_granularity: full, decoder_last_pipeline_num_layers: 4}"
+    (tmp_path / "mine.yaml").write_text(f"modules: {{pre_trainer: {{overrides: {theirs}}}}}")
+    monkeypatch.setenv("PRIMUS_EXPERIMENT", str(tmp_path / "mine.yaml"))
+    merged = megatron.read_yaml_arguments(Path(lever.env["PRIMUS_CONFIG"]))
+    assert megatron.read_precision(merged) == "bf16"
+    assert megatron.read_layout(merged) == replace(layout, first_layers=13)

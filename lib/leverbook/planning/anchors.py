@@ -15,7 +15,7 @@ import pandas as pd
 from leverbook.errors import InputError
 from leverbook.files import read_stored, read_text
 from leverbook.hardware import identify_gpu
-from leverbook.planning import megatron
+from leverbook.planning import megatron, megatron_shape
 from leverbook.planning.calibration import MODELS, Calibration, calibrate_on
 from leverbook.planning.exports import MEGATRON_VARIABLE, PRIMUS_VARIABLE
 from leverbook.planning.job import FRAMEWORK, Job
@@ -189,7 +189,7 @@ def _run_row(run: Run, job: Job) -> dict[str, Any]:
 
 
 def _megatron_row(given: megatron.Arguments, job: Job) -> dict[str, Any]:
-    shape = asdict(megatron.read_shape(given, [])) if given.get("num_layers", int) else {}
+    shape = asdict(megatron_shape.read_shape(given, [])) if given.get("num_layers", int) else {}
     if not shape:
         # The flags hold only a layout, which is read against the planned model.
         model = {"num_layers": job.model.shape.layers, "num_experts": job.model.shape.experts}

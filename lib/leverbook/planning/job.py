@@ -79,6 +79,11 @@ def define_job(
             "or of the gpus_per_node in a --cluster file."
         )
     precision = (precision or model.precision or "bf16").lower()
+    if "fp4" in precision:
+        raise InputError(
+            f"{model.name} is to train in FP4, which plan cannot model; give --precision fp8 to "
+            "plan the same model in FP8."
+        )
     if precision not in ("bf16", "fp8"):
         raise InputError(f"precision is '{precision}'; give bf16 or fp8.")
     if precision == "fp8" and not cluster.columns()["has_fp8"]:

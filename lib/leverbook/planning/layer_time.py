@@ -13,9 +13,12 @@ from leverbook.planning.collectives import all_gather, all_to_all, exposed, send
 from leverbook.planning.constants import Constants
 from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import (
+    attention_share,
     key_value_width,
     keys_per_query,
     latent_width,
+    mlp_share,
+    other_width,
     query_width,
     up_matrices,
 )
@@ -31,13 +34,20 @@ FLASH_SPEEDUP = {"flash1": 0.5, "flash3": 1.5}
 UNHIDDEN_TRAFFIC = 0.3
 # How sharply a layer turns from bound by the GPU to bound by the host.
 HOST_SHARPNESS = 6
+# A chunked scan takes about 8, and is assumed to reach a third of the rate of flash attention.
+SCAN_FLOPS_PER_STATE = 24
+# Per logit and pass: Megatron's own fused loss reads BF16 twice and writes FP32.
+FUSED_LOSS_BYTES = 8
 _INPUT_GRADIENT = np.array([[0.0], [1.0], [0.0]])
 
 
 def layer_time(r: Runs, k: Constants, routed: bool) -> Parts:
     """Split a dense layer's time, or that of a layer of experts, into its causes."""
-    matmul = _projections(r, k)
-    widths = 10 * r.hidden / r.sequence_shards + 2 * (query_width(r) + key_value_width(r)) / r.tp
+    matmul = attention_share(r) * _projections(r, k)
+    if (other := other_width(r)).any():
+        matmul += _linear(r, k, r.tokens, r.hidden, other / r.tp)
+    mixed = attention_share(r) * (query_width(r) + key_value_width(r)) + other
+    widths = 10 * r.hidden / r.sequence_shards + 2 * mixed / r.tp
     parts: Parts = {}
     if routed:
         tokens = r.tokens / r.tp * r.topk
@@ -52,14 +62,15 @@ def layer_time(r: Runs, k: Constants, routed: bool) -> Parts:
         traffic = 2 * all_to_all(r, k, nbytes, r.ep, r.topk)
         parts["expert traffic"] = _both_ways(exposed(traffic, matmul[0], k.expert_overlap))
     else:
-        matmul += _mlp(r, k, r.tokens, r.ffn / r.tp)
-        widths += (up_matrices(r) + 1) * r.ffn / r.tp
+        matmul += mlp_share(r) * _mlp(r, k, r.tokens, r.ffn / r.tp)
+        widths += mlp_share(r) * (up_matrices(r) + 1) * r.ffn / r.tp
     nbytes = 2 * k.elementwise_passes * widths
     nbytes += r.unfused_norm * 2 * k.norm_bytes * r.hidden / r.sequence_shards
-    parts["matmul"], parts["attention"] = matmul, _attention(r, k)
+    parts["matmul"], parts["attention"] = matmul, _attention(r, k) + _scan(r, k)
     parts["elementwise"] = _both_ways(r.tokens * nbytes / r.hbm_rate, backward=1.5)
     # Routed experts take their tokens where sequence parallelism leaves them.
-    blocks = 1 + (r.shared_ffn > 0) if routed else 2
+    blocks = np.minimum(attention_share(r) + r.mixer_layers / r.layers, 1)
+    blocks += r.shared_ffn > 0 if routed else mlp_share(r)
     parts["tensor traffic"] = _both_ways(_tensor_traffic(r, k, blocks, matmul[0]))
     parts["context traffic"] = _context_traffic(r, k, parts["attention"])
     parts["recompute"] = _INPUT_GRADIENT * k.recompute_cost * _selectively_repeated(r, parts)
@@ -74,7 +85,7 @@ def head_time(r: Runs, k: Constants) -> Parts:
     """Time the product with the vocabulary, which FP8 recipes leave in BF16, and the loss."""
     matmul = _linear(r, k, r.tokens, r.hidden, r.vocab / r.tp, quantised=False)
     unfused = k.loss_bytes / r.tp + (r.tp > 1) * k.gathered_loss_bytes
-    nbytes = r.tokens * r.vocab * np.where(r.fused_loss == 1, 3 / r.tp, unfused)
+    nbytes = r.tokens * r.vocab * np.where(r.fused_loss == 1, FUSED_LOSS_BYTES / r.tp, unfused)
     return {
         "matmul": matmul,
         "elementwise": _both_ways(nbytes / r.hbm_rate),
@@ -131,14 +142,20 @@ def _projections(r: Runs, k: Constants) -> np.ndarray:
 def _attention(r: Runs, k: Constants) -> np.ndarray:
     """Flash kernels skip what is masked; the others write every score to memory."""
     flops_per_key = 2 * r.tokens * (query_width(r) + r.heads * r.v_dim) / r.tp
-    keys = keys_per_query(r, r.seq_len) + ATTENTION_EXTRA_KEYS * r.cp
+    keys = keys_per_query(r, r.seq_len) + attention_share(r) * ATTENTION_EXTRA_KEYS * r.cp
     generations = [np.char.startswith(r.kernel, name) for name in FLASH_SPEEDUP]
     speedup = np.select(generations, list(FLASH_SPEEDUP.values()), 1)
     flash = flops_per_key * keys / (r.best_flops * k.attention_efficiency * speedup)
     scores = r.tokens * r.seq_len * r.heads / r.tp
     unfused = flops_per_key * r.seq_len / (r.best_flops * k.matmul_efficiency)
     unfused += scores * k.score_bytes * np.where(r.kernel == "torch", 2, 1) / r.hbm_rate
-    return np.where(r.is_flash, _both_ways(flash, 2.5), _both_ways(unfused, 2))
+    return np.where(r.is_flash, _both_ways(flash, 2.5), _both_ways(attention_share(r) * unfused, 2))
+
+
+def _scan(r: Runs, k: Constants) -> np.ndarray:
+    """Time the recurrence of Mamba or linear attention, which costs the same for every token."""
+    flops = SCAN_FLOPS_PER_STATE * r.mixer_state * r.mixer_layers / r.layers * r.tokens / r.tp
+    return _both_ways(flops / (r.best_flops * k.attention_efficiency), 2.5)
 
 
 def _tensor_traffic(r: Runs, k: Constants, blocks: Any, compute: np.ndarray) -> np.ndarray:
@@ -150,7 +167,7 @@ def _tensor_traffic(r: Runs, k: Constants, blocks: Any, compute: np.ndarray) -> 
 def _context_traffic(r: Runs, k: Constants, attention: np.ndarray) -> np.ndarray:
     """Keys and values go round a ring; on the way back their gradients go with them."""
     ring = (r.cp - 1) * send(r, k, 2 * r.tokens * key_value_width(r) / r.tp, r.cp, r.tp)
-    return exposed(_both_ways(ring, 2), attention, k.context_overlap)
+    return exposed(_both_ways(attention_share(r) * ring, 2), attention, k.context_overlap)
 
 
 def _selectively_repeated(r: Runs, parts: Parts) -> np.ndarray:

@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from leverbook.errors import InputError
 from leverbook.planning.layouts import V_SCHEDULES, Layout
-from leverbook.planning.patterns import expert_pattern, layers_by_chunk
-from leverbook.planning.shapes import Shape
+from leverbook.planning.patterns import layers_by_chunk
 from leverbook.schema import convert, read_yaml
 
 PRIMUS_SCHEDULES = {
@@ -32,16 +31,7 @@ DEGREES = {
 }
 # Megatron prints its arguments within this many lines of its start.
 LOG_HEAD_LINES = 5000
-# Many files name a tokenizer in place of a vocabulary. The first pattern that matches wins.
-_VOCABULARIES = {
-    r"llama-?3": 128256,
-    r"llama-?2|mixtral": 32000,
-    r"qwen-?[23]": 151936,
-    r"deepseek-?v3": 129280,
-    r"deepseek-?v2": 102400,
-    r"gpt-oss": 201088,
-    r"gpt2": 50257,
-}
+MAX_EXTENDED_FILES = 100
 _VARIABLE = re.compile(r"\$\{([^}:]+)(?::-?([^}]*))?\}")
 _PRINTED = re.compile(r"(?:^|\s)(\w+) \.{3,} (.*?)(?: \(\w+\))?\s*(?:\x1b\[0m)?$")
 
@@ -64,7 +54,7 @@ class Arguments:
 
 
 def read_yaml_arguments(path: Path) -> Arguments:
-    return Arguments(_read_file(path, ()), str(path))
+    return Arguments(_read_file(path, (), []), str(path))
 
 
 def flag_values(words: Iterable[str]) -> dict[str, Any]:
@@ -87,52 +77,12 @@ def printed_values(lines: Iterable[str]) -> dict[str, Any]:
     return {match[1]: match[2] for match in matches if match}
 
 
-def read_shape(given: Arguments, warnings: list[str]) -> Shape:
-    if given.get("is_hybrid_model", bool) or given.get("hybrid_override_pattern", str):
-        raise InputError(
-            f"{given.source}: is a hybrid model, and plan needs a plain decoder-only transformer; "
-            "to plan a likeness, copy a shape from parameters/models/."
-        )
-    layers, hidden = given.require("num_layers"), given.require("hidden_size")
-    is_gated = given.get("swiglu", bool, False) or given.get("quick_geglu", bool, False)
-    is_grouped = given.get("group_query_attention", bool, True)
-    size = {
-        "layers": layers,
-        "hidden": hidden,
-        "heads": given.require("num_attention_heads"),
-        "ffn": given.get(
-            "ffn_hidden_size", int, hidden * 8 // 3 // 64 * 64 if is_gated else 4 * hidden
-        ),
-        "vocab": given.get("vocab_size", int)
-        or given.get("padded_vocab_size", int)
-        or _vocab(given),
-        "kv_heads": given.get("num_query_groups", int, 0) if is_grouped else 0,
-        "head_dim": given.get("kv_channels", int, 0),
-    }
-    if given.get("multi_latent_attention", bool):
-        size["kv_heads"] = 0
-        size["q_rank"] = given.get("q_lora_rank", int, 0)
-        size["kv_rank"] = given.require("kv_lora_rank")
-        size["head_dim"] = given.get("qk_head_dim", int, 128)
-        size["rope_dim"] = given.get("qk_pos_emb_head_dim", int, 64)
-        size["v_dim"] = given.get("v_head_dim", int, 128)
-    if experts := given.get("num_experts", int) or given.get("num_moe_experts", int):
-        pattern = expert_pattern(str(given.get("moe_layer_freq", Any, 1)), layers, given.source)
-        if pattern != sorted(pattern):
-            warnings.append(f"{given.source}: its dense layers are planned as if they came first.")
-        size |= {"experts": experts, "dense_layers": pattern.count(False)}
-        size["topk"] = given.get("moe_router_topk", int, 2)
-        size["moe_ffn"] = given.get("moe_ffn_hidden_size", int, 0)
-        size["shared_ffn"] = given.get("moe_shared_expert_intermediate_size", int, 0)
-    if given.get("mtp_num_layers", int):
-        warnings.append(f"{given.source}: multi-token prediction is left out of the plan.")
-    tied = not given.get("untie_embeddings_and_output_weights", bool, False)
-    return Shape(**size, mlp="gated" if is_gated else "plain", tied=tied).completed(given.source)
-
-
 def read_precision(given: Arguments) -> str:
-    recipe = given.get("fp8", Any) or given.get("fp8_format", Any)
-    return "fp8" if recipe and str(recipe).lower() != "false" else "bf16"
+    for name in ("fp4", "fp8"):
+        recipe = given.get(name, Any) or given.get(f"{name}_format", Any)
+        if recipe and str(recipe).lower() != "false":
+            return name
+    return "bf16"
 
 
 def read_layout(given: Arguments) -> Layout:
@@ -209,29 +159,31 @@ def _recompute(given: Arguments) -> str:
     return "selective" if given.get("recompute_activations", bool) else granularity
 
 
-def _vocab(given: Arguments) -> int:
-    names = " ".join(given.get(key, str, "") for key in ("tokenizer_model", "tokenizer_type"))
-    for pattern, size in _VOCABULARIES.items():
-        if re.search(pattern, names, re.IGNORECASE):
-            return size
-    raise InputError(f"{given.source}: has no 'vocab_size', nor a known tokenizer; add the size.")
-
-
-def _read_file(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+def _read_file(path: Path, parents: tuple[Path, ...], read: list[Path]) -> dict[str, Any]:
+    read.append(path)
+    if len(read) > MAX_EXTENDED_FILES:
+        raise InputError(f"{read[0]}: extends over {MAX_EXTENDED_FILES} files; merge some of them.")
     if path.resolve() in parents:
         raise InputError(f"{path}: extends itself, directly or through others; break the circle.")
     parents = (*parents, path.resolve())
     content = convert(read_yaml(path), dict, str(path))
     values: dict[str, Any] = {}
-    for base in convert(content.pop("extends", None), list[str], str(path), "extends"):
-        values |= _read_file(path.parent / _filled(base, str(path)), parents)
+    # Earlier releases of Primus have other words for "extends".
+    for key in ("bases", "includes", "extends"):
+        for base in convert(content.pop(key, None), list[str], str(path), key):
+            values |= _read_file(path.parent / _filled(base, str(path)), parents, read)
     for module in convert(
         content.pop("modules", None), dict[str, dict], str(path), "modules"
     ).values():
+        if (framework := module.get("framework", "megatron")) != "megatron":
+            raise InputError(
+                f"{path}: is an experiment for {framework!s:.40}, and plan reads Megatron's; "
+                "give the model's config.json instead."
+            )
         for key, folder in (("config", "modules"), ("model", "models")):
             name = _filled(convert(module.get(key), str | None, str(path), key), str(path))
             if file := name and _primus_file(path, name, folder):
-                values |= _read_file(file, parents)
+                values |= _read_file(file, parents, read)
             elif name and key == "model":
                 raise InputError(
                     f"{path}: its model file {name} is not beside it, nor in a Primus checkout "

@@ -7,10 +7,13 @@ import numpy as np
 from leverbook.planning.constants import Constants
 from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import (
+    attention_share,
     dense_layer_parameters,
     key_value_width,
     latent_width,
     mlp_parameters,
+    mlp_share,
+    other_width,
     query_width,
     unrouted_parameters,
     up_matrices,
@@ -20,6 +23,8 @@ GIB = 2**30
 COMPONENTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 # Per score of unfused attention: the softmax, its dropout and the mask (Korthikanti et al. 2022).
 SCORE_SIZE = 5
+# Megatron's own fused loss keeps an FP32 copy beside the logits, and later beside their gradient.
+FUSED_LOGIT_SIZE = 6
 
 
 def layer_activations(r: Runs, k: Constants, routed: bool, whole: bool = False) -> np.ndarray:
@@ -27,12 +32,13 @@ def layer_activations(r: Runs, k: Constants, routed: bool, whole: bool = False) 
     mode = np.full(len(r), "none") if whole else r.recompute
     # An MLP keeps what goes into its activation function and, unless recomputed, what comes out.
     kept = up_matrices(r) + (mode != "norm+act")
-    mlp = (
-        r.topk * (kept * r.moe_ffn + 2 * r.hidden) + kept * r.shared_ffn if routed else kept * r.ffn
-    )
+    if routed:
+        mlp = r.topk * (kept * r.moe_ffn + 2 * r.hidden) + kept * r.shared_ffn
+    else:
+        mlp = mlp_share(r) * kept * r.ffn
     attention = query_width(r) + key_value_width(r) + r.heads * r.v_dim
     scores = ~r.is_flash * (mode != "selective") * SCORE_SIZE * r.heads * r.seq_len
-    split = (2 * (attention + mlp) + scores) / r.tp
+    split = (attention_share(r) * (2 * attention + scores) + 2 * (mlp + other_width(r))) / r.tp
     # The input and the output of each of two norms.
     norms = np.where(mode == "norm+act", 4, 8 + 2 * k.norm_size * r.unfused_norm)
     residual = (norms * r.hidden + 4 * latent_width(r)) / r.sequence_shards
@@ -66,7 +72,7 @@ def stage_memory(r: Runs, k: Constants) -> dict[str, np.ndarray]:
     # FP8 keeps a quantised copy of each weight, and its transpose.
     weight_size = np.where(r.precision == "fp8", 4, 2)
     unfused = k.logit_size / r.tp + (r.tp > 1) * k.gathered_logit_size
-    logit_size = np.where(r.fused_loss == 1, 2 / r.tp, unfused)
+    logit_size = np.where(r.fused_loss == 1, FUSED_LOGIT_SIZE / r.tp, unfused)
     parts = {
         "weights": resident * s.of(weight_size),
         "gradients": np.where(s.of(r.zero == 2), s.shard, resident) * k.gradient_size,

@@ -9,7 +9,7 @@ from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.files import check_format, read_text, shipped
-from leverbook.planning import huggingface, megatron
+from leverbook.planning import huggingface, megatron, megatron_shape
 from leverbook.planning.layouts import Layout
 from leverbook.planning.shapes import Shape
 from leverbook.schema import convert, parse_yaml, suggest
@@ -48,7 +48,7 @@ def load_model(name: str) -> Model:
     arguments = megatron.read_yaml_arguments(path)
     return Model(
         label,
-        megatron.read_shape(arguments, warnings),
+        megatron_shape.read_shape(arguments, warnings),
         arguments.get("seq_length", int),
         arguments.get("global_batch_size", int),
         megatron.read_precision(arguments),

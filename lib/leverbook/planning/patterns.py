@@ -11,17 +11,21 @@ from leverbook.planning.shapes import MAX_LAYERS
 _REPEATED = re.compile(r"(?:\(([^()]*)\)|([EtmL]))\*(\d{1,4})")
 
 
-def expert_pattern(text: str, layers: int, source: str) -> list[bool]:
-    """Say which layers have experts, from a step such as `2` or a list such as `[0]*3+[1]*58`."""
+def layer_flags(text: str, layers: int, source: str, key: str) -> list[bool]:
+    """Read a list such as `[0]*3+[1]*58`, or a step.
+
+    A step of experts marks the first layer of each group. Any other step marks all but the last.
+    """
     try:
         pattern = _evaluated(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         pattern = []
     if isinstance(pattern, int) and pattern > 0:
-        return [layer % pattern == 0 for layer in range(min(layers, MAX_LAYERS))]
+        places = [layer % pattern for layer in range(min(layers, MAX_LAYERS))]
+        return [place == 0 if key == "moe_layer_freq" else place < pattern - 1 for place in places]
     if isinstance(pattern, int) or len(pattern) != layers:
         raise InputError(
-            f"{source}: moe_layer_freq is {text!r:.60}; give a step, or a 0 or 1 for each of the "
+            f"{source}: {key} is {text!r:.60}; give a step, or a 0 or 1 for each of the "
             f"{layers} layers, as in ([0]*1+[1]*{layers - 1})."
         )
     return [bool(flag) for flag in pattern]

@@ -22,7 +22,10 @@ def simulated_timeline(row: pd.DataFrame, k: Constants, microbatches: int) -> Ti
     ends = int(run.first_layers), int(run.last_layers)
     sizes = chunk_layers(int(run.layers), int(run.pp * run.vpp), *ends)
     contents = chunk_contents(
-        sizes, run.dense_layers if run.experts else run.layers, r.recomputed[0]
+        sizes,
+        run.dense_layers if run.experts else run.layers,
+        r.recomputed[0],
+        bool(run.dense_interleaved),
     )
     passes = contents @ np.hstack(work.passes()).T + work.blocked * [1, 1, 0]
     return simulate_pipeline(

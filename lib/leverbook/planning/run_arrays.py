@@ -79,7 +79,8 @@ class Runs:
 
     @cached_property
     def stages(self) -> Stages:
-        names = ("layers", "dense_layers", "experts", "pp", "vpp", "first_layers", "last_layers")
+        names = ["layers", "dense_layers", "dense_interleaved", "experts", "pp", "vpp"]
+        names += ["first_layers", "last_layers"]
         keys = pd.DataFrame({name: getattr(self, name).astype(int) for name in names})
         keys = keys.assign(redone=self.recomputed, v=self.among("schedule", V_SCHEDULES))
         codes = keys.groupby(list(keys), sort=False).ngroup().to_numpy()
@@ -131,6 +132,7 @@ class Stages:
         common += self.routed * self.of(unrouted_parameters(r)) + tables * self.of(
             r.vocab * r.hidden
         )
+        common += has_embedding * self.of(r.lookup_rows * r.hidden)
         experts = self.routed * self.of(r.experts / r.ep * mlp_parameters(r, r.moe_ffn))
         return {"common": common / self.of(r.tp), "experts": experts}
 
@@ -141,11 +143,16 @@ class Stages:
         return common + self.parameters["experts"] / self.of(self.runs.expert_replicas)
 
 
-def chunk_contents(sizes: Iterable[int], dense_layers: int, redone: int) -> np.ndarray:
+def chunk_contents(
+    sizes: Iterable[int], dense_layers: int, redone: int, interleaved: bool = False
+) -> np.ndarray:
     """Count in each chunk: dense and routed layers, those of each that are recomputed, the head."""
     size = np.array(list(sizes))
     dense = np.clip(dense_layers - (np.cumsum(size) - size), 0, size)
     dense_redone = np.minimum(dense, redone)
+    if interleaved:
+        dense = np.diff(-(-np.cumsum(size) * dense_layers // size.sum()), prepend=0)
+        dense_redone = -(-np.minimum(size, redone) * dense // np.maximum(size, 1))
     routed_redone = np.minimum(size, redone) - dense_redone
     has_head = np.arange(len(size)) == len(size) - 1
     return np.column_stack([dense, size - dense, dense_redone, routed_redone, has_head])
@@ -155,6 +162,7 @@ def chunk_contents(sizes: Iterable[int], dense_layers: int, redone: int) -> np.n
 def _stage_layers(
     layers: int,
     dense_layers: int,
+    interleaved: int,
     experts: int,
     pp: int,
     vpp: int,
@@ -164,7 +172,7 @@ def _stage_layers(
     v_shaped: bool,
 ) -> np.ndarray:
     sizes = chunk_layers(layers, pp * vpp, first, last)
-    chunks = chunk_contents(sizes, dense_layers if experts else layers, redone)
+    chunks = chunk_contents(sizes, dense_layers if experts else layers, redone, bool(interleaved))
     stages = np.zeros((pp, chunks.shape[1]), int)
     np.add.at(stages, [chunk_stage(chunk, pp, v_shaped) for chunk in range(pp * vpp)], chunks)
     return stages

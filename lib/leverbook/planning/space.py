@@ -151,7 +151,8 @@ def _layers_beside_head(job: Job, chunks: pd.Series) -> pd.Series:
     """Return how many layers make the last chunk, with the head, no slower than the others."""
     shape = job.model.shape
     table = shape.vocab * shape.hidden
-    layer = (count_parameters(shape, shape.topk) - (2 - shape.tied) * table) / shape.layers
+    tables = (2 - shape.tied) * table + shape.lookup_rows * shape.hidden
+    layer = (count_parameters(shape, shape.topk) - tables) / shape.layers
     head = math.ceil(table / layer - 0.25)
     return (-(-(shape.layers + head) // chunks) - head).clip(lower=1)
 

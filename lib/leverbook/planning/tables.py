@@ -26,7 +26,10 @@ _REQUIRED = ("layers", "hidden", "ffn", "heads", "gpu", "gpus", "seq_len")
 _TEXT = ("mlp", "attention", "gpu", "framework", "precision", "schedule", "recompute", "kernel")
 _POSITIVE = [*_REQUIRED, "kv_heads", "head_dim", "vocab", "gpu_mem_gb", "mbs", "gbs", "vpp"]
 _POSITIVE += ["tp", "pp", "cp", "ep", "dp", "microbatches"]
-_LARGEST = dict.fromkeys(("tied", "sp", "fused_loss"), 1) | {"zero": 3, "layers": MAX_LAYERS}
+_LARGEST = dict.fromkeys(("tied", "sp", "fused_loss", "chunked", "dense_interleaved"), 1) | {
+    "zero": 3,
+    "layers": MAX_LAYERS,
+}
 _CHOICES = {
     "mlp": "gated|plain",
     "attention": "mha|gqa|mqa|mla",
