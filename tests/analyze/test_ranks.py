@@ -26,7 +26,7 @@ def test_straggler_is_named_whatever_the_clocks(tmp_path):
     matched = traces.match_collectives(recording)
     late = traces.find_straggler(recording, matched)
     assert (late.rank, late.host, late.kind) == (2, "node02", "dataloader")
-    assert "data.py(31): decode" in late.culprit
+    assert "data.py(31): decode" in late.place
     found = traces.clock_offsets(recording, matched)["offset_ms"].tolist()
     assert found == pytest.approx([0, -7000, 2500.25, 0], abs=1e-3)
     (row,) = traces.collective_table(recording, matched).to_dict("records")
@@ -203,7 +203,7 @@ def synced_job(folder, ranks, delay_us):
 
 def test_a_straggler_is_doing_what_follows_its_sync(tmp_path):
     late = straggler_of(synced_job(tmp_path, 2, lambda rank, step: 8000 * rank))
-    assert (late.rank, late.kind, late.culprit) == (1, "host_other", "checkpoint")
+    assert (late.rank, late.kind, late.place) == (1, "host_other", "checkpoint")
     assert late.extra_ms == pytest.approx(8)
 
 

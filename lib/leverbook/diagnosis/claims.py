@@ -46,10 +46,25 @@ def rank_claims(claims: Iterable[Claim]) -> list[Claim]:
     return sorted(claims, key=lambda claim: (claim.share is None, -(claim.share or 0)))
 
 
-def diagnose(claims: Iterable[Mapping[str, Any]], withheld: str | None = None) -> str:
-    """Return the kind that a run is blamed on, or `healthy`, `unverified` or `withheld`."""
-    serious = [claim for claim in claims if (claim["share"] or 0) >= HEALTHY_BELOW]
-    for claim in serious:
-        if claim["verdict"] == "verified":
-            return claim["kind"]
-    return "withheld" if withheld else "unverified" if serious else "healthy"
+def diagnose(
+    claims: Iterable[Mapping[str, Any]],
+    withheld: str | None = None,
+    advice: Iterable[Mapping[str, Any]] = (),
+    unknown: str | None = None,
+    healthy_below: float = HEALTHY_BELOW,
+) -> str:
+    """Return the kind that a run is blamed on, or `healthy`, `unknown`, `unverified` or `withheld`.
+
+    `unknown` is why the run cannot be called healthy even if nothing is found.
+    """
+    serious = [claim for claim in claims if (claim["share"] or 0) >= healthy_below]
+    # Kernels at their roofline lose no time, yet mixed precision or fusion may save much.
+    serious += [entry for entry in advice if entry["share"] >= healthy_below]
+    for finding in serious:
+        if finding["verdict"] == "verified":
+            return finding["kind"]
+    if withheld:
+        return "withheld"
+    if any(not finding.get("details", {}).get("doubt") for finding in serious):
+        return "unverified"
+    return "unknown" if unknown or serious else "healthy"

@@ -7,17 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.diagnosis import advice
+from leverbook.diagnosis import wording
 from leverbook.diagnosis.claims import Claim, rank_claims
 from leverbook.files import plain
 from leverbook.hardware import Gpu
-from leverbook.telemetry import listing
 from leverbook.traces import (
     IDLE_KINDS,
     Recording,
     collective_table,
     find_straggler,
     idle_table,
+    is_pipeline_bound,
     launch_figures,
     match_collectives,
     path_table,
@@ -28,14 +28,6 @@ from leverbook.traces import (
 )
 
 EVIDENCE_ROWS = 3
-_DOING = {
-    "compute": "computing",
-    "transfer": "copying",
-    "dataloader": "waiting for its data loader",
-    "host_sync": "in blocking syncs",
-    "host_dispatch": "inside ops and launches",
-    "host_other": "in other host work",
-}
 
 
 def trace_claims(recording: Recording, matched: pd.DataFrame) -> list[Claim]:
@@ -108,13 +100,16 @@ def _where(op: str, frame: str) -> str:
 def _idle_claim(recording: Recording, kind: str, share: float, rows: pd.DataFrame) -> Claim:
     named = rows[(rows["op"] != "") | (rows["frame"] != "")].head(EVIDENCE_ROWS)
     evidence = [f"{row.ms:,.2f} ms in {_where(row.op, row.frame)}" for row in named.itertuples()]
-    finding, next_step = advice.idle(kind, rows, launch_figures(recording), recording.has_gpu)
+    finding, next_step = wording.idle(kind, rows, launch_figures(recording), recording.has_gpu)
     return Claim(
         kind,
         share,
         finding,
         next_step,
         evidence or [f"{rows['ms'].sum():,.2f} ms outside any op or annotation"],
+        details={"doubt": doubt}
+        if (doubt := recording.judged[0].source.lacks.get("launches"))
+        else {},
     )
 
 
@@ -126,7 +121,7 @@ def _transfer_claim(recording: Recording, share: float) -> Claim:
     evidence = [f"{ms:,.2f} ms in {count:,.0f} × {name}" for name, ms, count in top.itertuples()]
     name = top.index[0] if len(top) else ""
     finding = f"Copies run with no kernel beside them, most of all {name}."
-    return Claim("transfer", share, finding, advice.transfer(name), evidence)
+    return Claim("transfer", share, finding, wording.transfer(name), evidence)
 
 
 def _communication_claim(recording: Recording, matched: pd.DataFrame, share: float) -> Claim:
@@ -145,8 +140,8 @@ def _communication_claim(recording: Recording, matched: pd.DataFrame, share: flo
     hidden = table["hidden_ms"].sum() / max(table["total_ms"].sum(), 1e-9)
     subject = f"Collectives, chiefly {main}," if main else "Collectives"
     finding = f"{subject} hold up the step: compute hides {hidden:.0%} of their time."
-    is_alone = not (matched["match"] >= 0).any()
-    next_step = advice.communication(main, is_alone, recording.has_gpu)
+    is_alone = not ((matched["match"] >= 0) | matched["in_pipeline"]).any()
+    next_step = wording.communication(main, is_alone, recording.has_gpu)
     return Claim("communication", share, finding, next_step, evidence)
 
 
@@ -160,30 +155,17 @@ def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) 
         f"{paired['rank'].nunique():,} ranks"
     ]
     late = find_straggler(recording, matched)
-    if late is None:
-        finding = "Ranks wait for each other in collectives, but none is late step after step."
-        return Claim("straggler", share, finding, advice.UNEVEN_RANKS, evidence)
-    who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
-    if late.whole_host:
-        who = f"Host {late.host}, and rank {late.rank} most,"
-    when = ""
-    if late.only_in_steps:
-        when = f" in steps {listing([str(step) for step in late.only_in_steps], 6)}"
-    charge = f"{who} is late{when}: it causes {late.blame:.0%} of the waiting, and"
-    if late.companions:
-        names = listing([str(rank) for rank in sorted((late.rank, *late.companions))], 8)
-        charge = f"Ranks {names} are late{when}: they cause {late.blame:.0%} of the waiting. {who}"
-    period = " a step" if len(recording.rank(late.rank).steps) else ""
-    period += " on average" if when else ""
-    finding = (
-        f"{charge} spends {late.extra_ms:,.1f} ms{period} more than the others {_DOING[late.kind]}"
-        + (f" ({late.culprit})." if late.culprit else ".")
-    )
-    details = {"doing": late.kind, "whole_host": late.whole_host, "companions": late.companions}
-    step = advice.straggler(late.kind)
-    return Claim(
-        "straggler", share, finding, step, evidence, rank=late.rank, host=late.host, details=details
-    )
+    if is_pipeline_bound(matched):
+        waited_ms = matched["wait_ns"][matched["in_pipeline"]].sum() / 1e6 / len(recording.judged)
+        evidence = [f"{waited_ms:,.2f} ms of waiting a rank in sends and receives"]
+        if late is None:
+            return Claim("straggler", share, *wording.BUBBLES, evidence, details={"pipeline": True})
+    claim = Claim("straggler", share, *wording.straggler(recording, late)[1:], evidence)
+    if late:
+        claim.rank, claim.host = late.rank, late.host
+        claim.details = {"doing": late.kind, "whole_host": late.whole_host}
+        claim.details |= {"companions": late.late_with, "pipeline": late.is_stage}
+    return claim
 
 
 def _roofline_claim(side: str, share: float, rows: pd.DataFrame) -> Claim:
@@ -199,7 +181,7 @@ def _roofline_claim(side: str, share: float, rows: pd.DataFrame) -> Claim:
     worst = rows.groupby(["op", "family", "dtype"])["excess_ms"].sum().idxmax()
     limit = "compute" if side == "compute" else "memory bandwidth"
     finding = f"Ops bound by {limit} run slower than the device can, most of all {worst[0]}."
-    return Claim(side, share, finding, advice.roofline(side, *worst[1:]), evidence)
+    return Claim(side, share, finding, wording.roofline(side, *worst[1:]), evidence)
 
 
 def sample_result() -> dict[str, Any]:

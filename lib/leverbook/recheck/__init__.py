@@ -5,6 +5,6 @@ and sums by methods of its own, and keeps no cache.
 """
 
 from leverbook.recheck.telemetry import SecondReading, judge_figures, judge_telemetry
-from leverbook.recheck.verdicts import judge, rederive
+from leverbook.recheck.verdicts import judge, judge_advice, rederive
 
-__all__ = ["SecondReading", "judge", "judge_figures", "judge_telemetry", "rederive"]
+__all__ = ["SecondReading", "judge", "judge_advice", "judge_figures", "judge_telemetry", "rederive"]

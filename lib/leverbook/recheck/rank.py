@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,14 @@ from leverbook.errors import InputError
 from leverbook.recheck.arithmetic import beyond_roofline
 from leverbook.recheck.events import Events, read_events
 from leverbook.recheck.links import launches_of, owners_of
+from leverbook.recheck.stakes import StakeParts, find_parts, ops_in
 from leverbook.recheck.sweep import Spans, Sweep
 from leverbook.recheck.waiting import Collective, list_collectives
 
 _COMM = "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|msccl"
-_LOADER = r"^enumerate\(DataLoader\)"
+_LOADER = (
+    r"^(enumerate\(DataLoader\)|leverbook::loader$)|(dataloader[\w]*|\]\.(val|test|predict))_next$"
+)
 _STEP = r"^ProfilerStep#\d{1,18}$"
 _CLOCK_SLACK_NS = 20_000
 
@@ -29,16 +32,22 @@ class RankFigures:
     shares: dict[str, float]
     exposed_comm: Spans
     collectives: list[Collective]
+    stakes: dict[str, StakeParts] = field(default_factory=dict)
 
 
 def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigures:
     """Derive the shares of one entry of the basis's `traces`."""
     path = Path(trace["file"])
-    events = read_events(path, basis["ops"], trace.get("gpu_id"))
+    stakes = {
+        name: stake
+        for name, stake in basis.get("stakes", {}).items()
+        if stake["rank"] == trace["rank"]
+    }
+    events = read_events(path, {*basis["ops"], *ops_in(stakes)}, trace.get("gpu_id"))
     gpu, steps = events.where("kernel fill copy"), events.where("note", _STEP)
     steps = steps[np.argsort(events.start[steps])]
     if not len(gpu):
-        return _host_only(path, events, steps)
+        return _host_only(path, events, steps, stakes)
 
     comm = events.where(
         "kernel",
@@ -53,6 +62,7 @@ def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigu
     sweep = Sweep(
         {
             "window": window,
+            "recording": _hull((events.start, events.end)),
             "kernels": events.spans(compute),
             "communication": events.spans(comm),
             "transfer": events.spans(copies),
@@ -64,6 +74,7 @@ def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigu
     order = ["kernels", "communication", "transfer", "dataloader", "host_sync", "host_dispatch"]
     op = owners_of(events, events.where("op"), np.unique(launched))
     figures = _figures(sweep, order, list_collectives(events, comm, launch, op, steps))
+    figures.stakes = _stakes(stakes, sweep, order, events, gpu, op[launch])
     if trace["peak"] is not None:
         peak = basis["peaks"][trace["peak"]]
         for side, ns in beyond_roofline(
@@ -80,6 +91,24 @@ def _figures(sweep: Sweep, order: list[str], collectives: list[Collective]) -> R
     del slices["kernels"]
     shares = {kind: sweep.total(chosen) / window_ns for kind, chosen in slices.items()}
     return RankFigures(window_ns, shares, sweep.spans(slices["communication"]), collectives)
+
+
+def _stakes(
+    stakes: Mapping[str, Any],
+    sweep: Sweep,
+    order: list[str],
+    events: Events,
+    gpu: np.ndarray,
+    op_of: np.ndarray,
+) -> dict[str, StakeParts]:
+    """A step can start before the GPU's span does, so these go by the whole recording."""
+    if not stakes:
+        return {}
+    slices = sweep.first_fit(order, "recording")
+    slices["host_other"], slices["compute"] = slices.pop("rest"), slices.pop("kernels")
+    wanted = {kind for stake in stakes.values() for kind in stake["kinds"]}
+    kinds = {kind: sweep.spans(slices[kind]) for kind in wanted & slices.keys()}
+    return {name: find_parts(stake, events, gpu, op_of, kinds) for name, stake in stakes.items()}
 
 
 def _hull(spans: Spans) -> Spans:
@@ -145,7 +174,9 @@ def _drained(events: Events, gpu: np.ndarray, launch: np.ndarray, feeders: np.nd
     return begin, returned + is_empty * np.clip(gap, 0, waited_ns(calls))
 
 
-def _host_only(path: Path, events: Events, steps: np.ndarray) -> RankFigures:
+def _host_only(
+    path: Path, events: Events, steps: np.ndarray, stakes: Mapping[str, Any]
+) -> RankFigures:
     everything, ops = events.where("op note call"), events.where("op")
     if not len(everything):
         raise InputError(f"{path}: holds no ops or annotations; record with ProfilerActivity.CPU.")
@@ -154,6 +185,7 @@ def _host_only(path: Path, events: Events, steps: np.ndarray) -> RankFigures:
     sweep = Sweep(
         {
             "window": events.spans(steps) if len(steps) else _hull(events.spans(everything)),
+            "recording": _hull((events.start, events.end)),
             "dataloader": _loading(events, steps),
             "kernels": events.spans(
                 np.setdiff1d(on_main, events.where("op", "c10d|^record_param_comms"))
@@ -163,4 +195,7 @@ def _host_only(path: Path, events: Events, steps: np.ndarray) -> RankFigures:
     )
     itself, nothing = np.arange(len(events.start)), np.full(len(events.start) + 1, -1)
     collectives = list_collectives(events, gloo, itself, nothing, steps)
-    return _figures(sweep, ["dataloader", "kernels", "communication"], collectives)
+    order = ["dataloader", "kernels", "communication"]
+    figures = _figures(sweep, order, collectives)
+    figures.stakes = _stakes(stakes, sweep, order, events, itself[:0], nothing)
+    return figures

@@ -12,6 +12,7 @@ from typing import Any
 from leverbook.errors import InputError
 from leverbook.parallel import Executor
 from leverbook.recheck.rank import RankFigures, recheck_rank
+from leverbook.recheck.stakes import total_ms
 from leverbook.recheck.sweep import Sweep
 from leverbook.recheck.waiting import find_waiting
 
@@ -23,6 +24,8 @@ class Rederived:
     caused_ns: Counter[int] = field(default_factory=Counter)
     # Why there are no shares, if there are none.
     obstacle: str = "There is no trace to derive it from."
+    # The time at stake in each pattern.
+    stakes_ms: dict[str, float] = field(default_factory=dict)
 
 
 def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rederived:
@@ -31,6 +34,7 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
     for trace in basis["traces"]:
         by_file.setdefault(Path(trace["file"]), []).append(trace)
     subject = {key: basis[key] for key in ("ops", "comm_kernels", "peaks")}
+    subject["stakes"] = basis.get("stakes", {})
     task = partial(_recheck_file, by_file=by_file, basis=subject)
     ranks: dict[int, RankFigures] = {}
     for figures in (executor or Executor()).map(task, list(by_file), "Rechecking"):
@@ -39,14 +43,18 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
         ranks |= figures
     waits, caused = find_waiting({rank: figures.collectives for rank, figures in ranks.items()})
     totals: dict[str, float] = {}
+    stakes_ms = {}
     for rank, figures in ranks.items():
         sweep = Sweep({"waiting": waits[rank], "exposed": figures.exposed_comm})
-        waiting = sweep.total(sweep.open["waiting"] & sweep.open["exposed"]) / figures.window_ns
+        is_waiting = sweep.open["waiting"] & sweep.open["exposed"]
+        for name, parts in figures.stakes.items():
+            stakes_ms[name] = total_ms(basis["stakes"][name], parts, sweep.spans(is_waiting))
+        waiting = sweep.total(is_waiting) / figures.window_ns
         shares = figures.shares | {"straggler": waiting}
         shares["communication"] -= waiting
         for kind, share in shares.items():
             totals[kind] = totals.get(kind, 0) + share / len(ranks)
-    return Rederived(totals, caused)
+    return Rederived(totals, caused, stakes_ms=stakes_ms)
 
 
 def _recheck_file(
@@ -69,8 +77,27 @@ def judge(claim: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[
         return verdict("inconclusive", "The traces give no second figure for it.")
     if abs(share - claim["share"]) > tolerance:
         return verdict("refuted", f"The raw traces give {share:.1%}, not {claim['share']:.1%}.")
+    if doubt := claim.get("details", {}).get("doubt"):
+        return verdict("inconclusive", doubt)
     if claim["kind"] == "straggler" and claim.get("rank") is not None:
         latest, most = (again.caused_ns.most_common(1) or [(-1, 0)])[0]
         if again.caused_ns[claim["rank"]] < 0.9 * most:
             return verdict("refuted", f"The raw traces make rank {latest} the late one.")
     return verdict("verified", f"The raw traces give {share:.1%}.")
+
+
+def judge_advice(advice: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[str, Any]:
+    """Return the advice with the verdict on its time at stake. `tolerance` is a share of a step."""
+
+    def verdict(word: str, why: str) -> dict[str, Any]:
+        return {**advice, "verdict": word, "recheck": why, "rechecked_stake_ms": stake_ms}
+
+    if (stake_ms := again.stakes_ms.get(advice["pattern"])) is None:
+        return verdict("inconclusive", again.obstacle)
+    slack_ms = tolerance * advice["step_ms"]
+    found = f"The raw traces have {stake_ms:,.2f} ms at stake"
+    if abs(stake_ms - advice["stake_ms"]) > slack_ms:
+        return verdict("refuted", f"{found}, not {advice['stake_ms']:,.2f} ms.")
+    if advice["saving_ms"] > stake_ms + slack_ms:
+        return verdict("refuted", f"{found}, which is less than the saving.")
+    return verdict("verified", f"{found}.")

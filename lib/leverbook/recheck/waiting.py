@@ -25,6 +25,8 @@ class Collective(NamedTuple):
     queue: tuple[object, ...] | None
     start: int
     end: int
+    # For a send or a receive, its recorded size.
+    sent: str | None = None
 
 
 def list_collectives(
@@ -54,10 +56,26 @@ def list_collectives(
         )
         if "send" in name or "recv" in name or not (in_step if len(steps) else name):
             queue = None
-        collectives.append(
-            Collective((account or ())[2:], queue, int(events.start[row]), int(events.end[row]))
-        )
+        sent = None
+        if "send" in name or "recv" in name:
+            sent = _size_sent(account, labels[0].arguments)
+        times = int(events.start[row]), int(events.end[row])
+        collectives.append(Collective((account or ())[2:], queue, *times, sent))
     return collectives
+
+
+def _size_sent(account: tuple[str, ...] | None, arguments: bytes | None) -> str | None:
+    if account and account[1].isdecimal():
+        return account[1]
+    sizes = re.match(rb"\[\s*\[\s*\[\s*\d[\d,\s]*", arguments or b"")
+    return sizes[0].decode() if sizes else None
+
+
+def _pipeline_waits(collectives: list[Collective]) -> list[tuple[int, int]]:
+    """A send or a receive waits until it has only the shortest time of its size left."""
+    messages = [c for c in collectives if c.sent]
+    shortest = {c.sent: c.end - c.start for c in sorted(messages, key=lambda c: c.start - c.end)}
+    return [(c.start, c.end - shortest[c.sent]) for c in messages]
 
 
 def find_waiting(by_rank: Mapping[int, list[Collective]]) -> tuple[dict[int, Spans], Counter[int]]:
@@ -83,5 +101,13 @@ def find_waiting(by_rank: Mapping[int, list[Collective]]) -> tuple[dict[int, Spa
             late = [rank for rank, at in arrivals.items() if 10 * (last - at) <= last - first]
             waited = last * len(arrivals) - sum(arrivals.values())
             caused.update(dict.fromkeys(late, waited // len(late)))
+    bubbles = {rank: _pipeline_waits(collectives) for rank, collectives in by_rank.items()}
+    if sum(map(bool, bubbles.values())) > 1:
+        in_collectives = sum(end - start for spans in waits.values() for start, end in spans)
+        in_pipeline = sum(end - start for spans in bubbles.values() for start, end in spans)
+        waits = {rank: spans + bubbles[rank] for rank, spans in waits.items()}
+        if in_pipeline > in_collectives:
+            waited_by = {r: sum(end - start for start, end in spans) for r, spans in waits.items()}
+            caused = Counter({r: max(waited_by.values()) - ns for r, ns in waited_by.items()})
     tables = {rank: np.array(pairs, np.int64).reshape(-1, 2) for rank, pairs in waits.items()}
     return {rank: (table[:, 0], table[:, 1]) for rank, table in tables.items()}, caused

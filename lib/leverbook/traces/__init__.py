@@ -23,12 +23,11 @@ from leverbook.traces.profilers import read_trace
 from leverbook.traces.ranks import (
     clock_offsets,
     collective_table,
-    find_straggler,
-    lateness_table,
     match_collectives,
     waiting_shares,
 )
 from leverbook.traces.recording import Recording, read_recording
+from leverbook.traces.stragglers import Straggler, find_straggler, is_pipeline_bound, lateness_table
 from leverbook.traces.summary import Summary, load_trace, summarize
 from leverbook.traces.synthetic import sample_folder
 from leverbook.traces.timeline import gpu_timeline
@@ -39,6 +38,7 @@ __all__ = [
     "KINDS",
     "Intervals",
     "Recording",
+    "Straggler",
     "Summary",
     "TraceViews",
     "bounds",
@@ -50,6 +50,7 @@ __all__ = [
     "gpu_timeline",
     "idle_table",
     "is_kind",
+    "is_pipeline_bound",
     "lateness_table",
     "launch_figures",
     "load_trace",

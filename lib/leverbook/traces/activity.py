@@ -16,7 +16,11 @@ from leverbook.traces.steps import host_steps, stale_events
 IDLE_KINDS = ("dataloader", "host_sync", "host_dispatch", "host_other")
 KINDS = (*WORK_KINDS, *IDLE_KINDS)
 
-LOADER = r"^enumerate\(DataLoader\)"
+# PyTorch's DataLoader, Lightning's fetch from any iterable, and Leverbook's own mark.
+LOADER = (
+    r"^enumerate\(DataLoader\)|_dataloader(_idx_\d+)?_next$"
+    r"|\]\.(val|test|predict)_next$|^leverbook::loader$"
+)
 GLOO = r"^gloo:"
 _ALWAYS_BLOCKS = r"Synchronize|Memcpy(?!.*Async)"
 _COLLECTIVE_OPS = r"c10d|^record_param_comms"

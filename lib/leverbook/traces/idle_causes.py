@@ -12,17 +12,17 @@ from leverbook.traces.intervals import Intervals, bounds, enclosing, first_claim
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, names_at, pick
 
 # Frames of PyTorch, the standard library and built-ins say less than the caller's own line.
-_NOT_USERS = (
-    r"^<|^nn\.Module: |(^|/)(torch|multiprocessing|leverbook\w*)/"
-    r"|^(threading|contextlib|typing|queue|selectors|runpy)\.py"
+NOT_USERS = (
+    r"^<|^nn\.Module: |(^|/)(torch|multiprocessing|leverbook\w*)/|torchinductor_"
+    r"|(^|/)(threading|contextlib|typing|queue|selectors|runpy|sitecustomize)\.py"
 )
+_OURS = r"leverbook\w*/|sitecustomize\.py"
 ROWS_KEPT = 200
 _SLICE_NS, _MAX_SLICES = 500_000, 32
 
 
-def find_culprits(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
+def find_idle_causes(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
     """Return idle time by `kind`, `op` and `frame`, largest first."""
-    main = main_thread(trace)
     tables = []
     for kind in IDLE_KINDS:
         chosen = is_kind(activity, kind)
@@ -37,7 +37,8 @@ def find_culprits(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
         table = {"kind": kind, "op": op, "thread": frame[0], "from": frame[1], "to": frame[2]}
         tables.append(pd.DataFrame(table | {"stack": frame[3], "ms": (end - start) / NS_PER_MS}))
     pieces = pd.concat(tables, ignore_index=True)
-    pieces["frame"] = _frames(trace, pieces, main)
+    places = (pieces[column].to_numpy(np.int64) for column in ("thread", "from", "to", "stack"))
+    pieces["frame"] = python_frames(trace, *places)
     grouped = pieces.groupby(["kind", "op", "frame"], sort=False)["ms"].sum()
     return grouped.reset_index().nlargest(ROWS_KEPT, "ms")
 
@@ -98,7 +99,7 @@ def _bystanders(
     """Find the annotation, and the place for a frame, that cover the middle half of each piece."""
     quarter = (end - start) // 4
     thread = np.full(len(start), main_thread(trace))
-    wanted = LOADER if kind == "dataloader" else "^(?!ProfilerStep#)"
+    wanted = LOADER if kind == "dataloader" else "^(?!ProfilerStep#|leverbook::)"
     notes = trace.annotations[named(trace.annotations, wanted)]
     rows = enclosing(notes, thread, start + quarter, end - quarter)
     return names_at(notes, rows), (
@@ -109,19 +110,27 @@ def _bystanders(
     )
 
 
-def _frames(trace: Trace, pieces: pd.DataFrame, main: int) -> np.ndarray:
+def python_frames(
+    trace: Trace, thread: np.ndarray, start: np.ndarray, end: np.ndarray, stack: np.ndarray
+) -> np.ndarray:
+    """Return the user's own frame around each stretch of a thread, else PyTorch's, else ""."""
     stacks = np.array([*map(_users_frame, trace.stacks), ""], object)
-    found = stacks[pieces["stack"].to_numpy(np.int64)]
-    thread, start, end = (pieces[column].to_numpy(np.int64) for column in ("thread", "from", "to"))
-    users = trace.frames[~named(trace.frames, _NOT_USERS)]
+    found, middle, main = (
+        stacks[stack],
+        (start + end) // 2,
+        np.full_like(thread, main_thread(trace)),
+    )
+    users = trace.frames[~named(trace.frames, NOT_USERS)]
     # The autograd thread has no frames of its own: the main thread's call of backward stands in.
-    for frames, threads in (
-        (users, thread),
-        (users, np.full_like(thread, main)),
-        (trace.frames, thread),
+    # Sampled lines do not nest, so a stretch that none encloses goes to the one at its middle.
+    for frames, threads, begin, finish in (
+        (users, thread, start, end),
+        (users, main, start, end),
+        (users, main, middle, middle),
+        (trace.frames[~named(trace.frames, _OURS)], thread, start, end),
     ):
         open_ = np.flatnonzero(found == "")
-        rows = enclosing(frames, threads[open_], start[open_], end[open_])
+        rows = enclosing(frames, threads[open_], begin[open_], finish[open_])
         found[open_] = names_at(frames, rows)
     return found
 
@@ -129,4 +138,4 @@ def _frames(trace: Trace, pieces: pd.DataFrame, main: int) -> np.ndarray:
 def _users_frame(stack: str) -> str:
     """Pick from a stack as traces before 2022 record it: innermost first, joined by semicolons."""
     frames = [frame for frame in stack.split(";") if frame]
-    return next((f for f in frames if not re.search(_NOT_USERS, f)), frames[0] if frames else "")
+    return next((f for f in frames if not re.search(NOT_USERS, f)), frames[0] if frames else "")

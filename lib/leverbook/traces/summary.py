@@ -15,7 +15,7 @@ from leverbook.traces import cache
 from leverbook.traces.activity import KINDS, analysis_window, divide_time, time_by_kind
 from leverbook.traces.collectives import find_collectives
 from leverbook.traces.critical import critical_path
-from leverbook.traces.idle_causes import find_culprits
+from leverbook.traces.idle_causes import find_idle_causes
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import ENQUEUES_WORK, event_account
 from leverbook.traces.memory import memory_timeline
@@ -159,7 +159,7 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         launches=_launch_figures(trace),
         steps=pd.concat([steps, pd.DataFrame({k: per_step[k] / NS_PER_MS for k in KINDS})], axis=1),
         strip=_strip(activity, begin, end),
-        idle=find_culprits(trace, activity),
+        idle=find_idle_causes(trace, activity),
         behind_syncs=_behind_syncs(trace, activity, window),
         work=work.drop(columns="inputs")[
             work["gpu_ms"].to_numpy() + work["launches"].to_numpy() > 0
@@ -181,7 +181,7 @@ def _behind_syncs(trace: Trace, activity: pd.DataFrame, window: Intervals) -> pd
     gaps = Intervals.of(activity, is_kind(activity, "host_sync"))
     if gaps.total < _NOTABLE_SYNC_SHARE * window.total:
         return None
-    return find_culprits(trace, divide_time(trace, gaps, syncs=False))
+    return find_idle_causes(trace, divide_time(trace, gaps, syncs=False))
 
 
 def _clipped(activity: pd.DataFrame, window: Intervals) -> pd.DataFrame:

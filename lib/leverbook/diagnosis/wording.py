@@ -6,10 +6,21 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-UNEVEN_RANKS = (
-    "Give every rank the same work in each step (sort or pack samples by size), "
-    "and bind each to its own cores."
+from leverbook.telemetry import listing
+from leverbook.traces import Recording, Straggler
+
+BUBBLES = (
+    "Pipeline stages wait while the pipeline fills and drains; none is slower than the others.",
+    "Use more micro-batches, or an interleaved schedule.",
 )
+_DOING = {
+    "compute": "computing",
+    "transfer": "copying",
+    "dataloader": "waiting for its data loader",
+    "host_sync": "in blocking syncs",
+    "host_dispatch": "inside ops and launches",
+    "host_other": "in other host work",
+}
 
 
 def idle(
@@ -103,7 +114,44 @@ def communication(collective: str, is_alone: bool, has_gpu: bool) -> str:
     return f"{remedy} If the bus bandwidth is low, see which transport NCCL_DEBUG=INFO reports."
 
 
-def straggler(doing: str) -> str:
+def straggler(recording: Recording, late: Straggler | None) -> tuple[str, str, str]:
+    """Return a title, the finding and the change, for ranks that wait for each other."""
+    if late is None:
+        return (
+            "Even out the ranks' work",
+            "Ranks wait for each other in collectives, but none is late step after step.",
+            "Give every rank the same work in each step (sort or pack samples by size), "
+            "and bind each to its own cores.",
+        )
+    who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
+    steps = recording.rank(late.rank).steps
+    period = " a step" * bool(len(steps)) + " on average" * bool(late.only_in_steps)
+    excess = f"spends {late.extra_ms:,.1f} ms{period} more than the others {_DOING[late.kind]}"
+    excess += f" ({late.place})." if late.place else "."
+    if late.is_stage:
+        return (
+            "Rebalance the pipeline's stages",
+            f"{who} is the slow stage of the pipeline: it {excess} The other stages wait for it.",
+            "Move layers from that stage to the others; the last one also computes the loss. In "
+            "Megatron-LM, set `--decoder-last-pipeline-num-layers` or its `first` twin."
+            if late.kind == "compute"
+            else _for_a_late_rank(late.kind),
+        )
+    if late.whole_host:
+        who = f"Host {late.host}, and rank {late.rank} most,"
+    when = f" in steps {listing(list(map(str, late.only_in_steps)), 6)}" * bool(late.only_in_steps)
+    charge = f"{who} is late{when}: it causes {late.blame:.0%} of the waiting, and"
+    if late.late_with:
+        names = listing([str(rank) for rank in sorted((late.rank, *late.late_with))], 8)
+        charge = f"Ranks {names} are late{when}: they cause {late.blame:.0%} of the waiting. {who}"
+    change = _for_a_late_rank(late.kind)
+    if len(steps) < 2:
+        change = f"Record several steps first: in one, a rank may only have started late. {change}"
+    subject = f"host {late.host}" if late.whole_host else f"rank {late.rank}"
+    return f"Stop {subject} from holding up the others", f"{charge} {excess}", change
+
+
+def _for_a_late_rank(doing: str) -> str:
     if doing in ("compute", "transfer"):
         return (
             "Check that its batches are no larger than the others'; if they are not, test its "
