@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import itertools
 import json
 import math
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, is_dataclass
@@ -34,6 +38,22 @@ def shipped(*parts: str) -> Path:
 def cache_folder(name: str) -> Path:
     """Return the folder for one kind of cached data. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "leverbook", name)
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    folder = tempfile.mkdtemp(prefix="leverbook-cache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def writable_cache_folder(name: str) -> Path:
+    """Return `cache_folder(name)`, or one that lasts for this process if that is read-only."""
+    with suppress(OSError):
+        cache_folder(name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder(name)).close()
+        return cache_folder(name)
+    return _temporary_cache() / name
 
 
 def outputs_folder() -> Path:

@@ -9,16 +9,27 @@ from __future__ import annotations
 import functools
 import html
 import json
+import mmap
 import os
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from leverbook.onnode.records import HIDDEN, SECRET_VALUE, is_secret
 
-__all__ = ["HIDDEN", "hide", "hide_values", "is_secret", "is_secret_name", "learn_secrets"]
+__all__ = [
+    "HIDDEN",
+    "hide",
+    "hide_in_logs",
+    "hide_values",
+    "is_secret",
+    "is_secret_name",
+    "learn_secrets",
+]
 
 # A shorter value also occurs where it is no secret, so it is hidden only beside its name.
 MIN_SECRET_CHARS = 6
@@ -28,6 +39,9 @@ _NAMED = re.compile(
 )
 # Cheap to look for, and present in all that the two patterns can match.
 _HINT = re.compile(r"=|--|://|hf_|gh[pousr]_|_pat_|sk-|glpat-|xox|AKIA|Bearer ")
+_ORDINARY = re.compile(r".{0,7}|[a-z_.-]{0,15}")
+_RECORD_FOLDERS = {"logs", "ranks", "platform", "dumps", "postmortem"}
+_TEXT_SUFFIXES = (".json", ".jsonl", ".txt", ".out", ".err")
 _spellings: list[str] = []
 
 
@@ -80,6 +94,33 @@ def hide_values(value: Any, name: str = "") -> Any:
     return value
 
 
+def hide_in_logs(folder: Path) -> None:
+    """Overwrite the known secrets in what jobs have logged under `folder`.
+
+    In place and at the same length, since a job may still be appending.
+    """
+    secrets = [spelling.encode(errors="replace") for spelling in _spellings]
+    for here, _, names in os.walk(folder) if secrets else ():
+        is_record = not _RECORD_FOLDERS.isdisjoint(Path(here).relative_to(folder).parts)
+        for path in (Path(here, name) for name in names):
+            if path.suffix == ".log" or (is_record and path.suffix in _TEXT_SUFFIXES):
+                # An empty file cannot be mapped.
+                with suppress(OSError, ValueError):
+                    _overwrite(path, secrets)
+
+
+def _overwrite(path: Path, secrets: list[bytes]) -> None:
+    if path.is_symlink() or not path.is_file():
+        return
+    with path.open("r+b", buffering=0) as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            found = [
+                (m.start(), len(s)) for s in secrets for m in re.finditer(re.escape(s), content)
+            ]
+        for start, length in found:
+            os.pwrite(file.fileno(), b"*" * length, start)
+
+
 def _surely(name: str, value: str) -> bool:
     # Tables and charts have plain columns called "key".
     return name != "key" and is_secret_name(name) and is_secret(name, value)
@@ -108,4 +149,5 @@ def _remember(secret: str) -> None:
     _spellings[:] = sorted((s for s in found if len(s) >= MIN_SECRET_CHARS), key=len, reverse=True)
 
 
-learn_secrets(os.environ)
+# A word in the surroundings, as in AUTH_MODE=default, would also vanish from every result.
+learn_secrets({k: v for k, v in os.environ.items() if not _ORDINARY.fullmatch(v)})

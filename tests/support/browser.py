@@ -11,6 +11,22 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+WIDTHS = (1200, 1440, 1920)
+
+
+def cut_off(page, width, charts=".lb-chart svg.marks", box="main"):
+    """Return how many charts stick out of their box, in a window of this width."""
+    page.set_viewport_size({"width": width, "height": page.viewport_size["height"]})
+    return page.evaluate(
+        """async ([charts, box]) => {
+            await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+            const right = (element) => element.getBoundingClientRect().right;
+            const drawn = [...document.querySelectorAll(charts)];
+            return drawn.filter((chart) => right(chart) > right(chart.closest(box)) + 1).length
+                + (document.documentElement.scrollWidth > innerWidth);
+        }""",
+        [charts, box],
+    )
 
 
 def launch_chromium(playwright):

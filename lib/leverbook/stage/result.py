@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import Exit, InputError
 from leverbook.files import PathLike, plain, read_stored, write_json, write_text
+from leverbook.redaction import hide_in_logs
 from leverbook.stage import session
 from leverbook.stage.folder import stage_folder
 from leverbook.stage.output import glue
@@ -99,6 +100,7 @@ class Stage:
         tail = {"exit_code": int(exit_code), "warnings": self.warnings}
         write_json(self.folder / "result.json", head | tail | fields)
         self._record()
+        hide_in_logs(self.folder)
         for name, value in plain(
             {"stage": self.name, "summary": summary, **(scraps or {})}
         ).items():

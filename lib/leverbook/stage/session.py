@@ -6,6 +6,7 @@ This makes Run All and bare papermill leave what the command line leaves. Under 
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leverbook.files import PathLike, read_stored
+from leverbook.redaction import hide_in_logs
 from leverbook.stage import output
 from leverbook.stage.folder import lock_folder
 from leverbook.stage.html import write_folder_report
@@ -100,6 +102,8 @@ def attach(stage: Any, owns_folder: bool) -> Running:
     running.lock()
     if is_own and _transcript:
         output.show_styles()
+        # For a notebook that never reaches its result.
+        atexit.register(hide_in_logs, stage.folder)
     return running
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
 
 from leverbook.errors import InputError
@@ -17,24 +17,33 @@ def names_in(text: str | None) -> list[str]:
     return [found[3] for found in _PLACEHOLDER.finditer(text or "") if found[3]]
 
 
-def fill(text: str, values: Mapping[str, str | None], is_strict: bool = False) -> str:
-    """Where an unknown `{name}` is refused (`is_strict`), `{{name}}` gives it for any name."""
+def fill(
+    text: str, values: Mapping[str, str | None], is_strict: bool = False, after_dollar: bool = True
+) -> str:
+    """Where an unknown `{name}` is refused (`is_strict`), `{{name}}` gives it for any name.
+
+    Without `after_dollar`, `${name}` stays as it is, for a shell to fill.
+    """
 
     def replace(found: re.Match[str]) -> str:
         if found[1] and (is_strict or found[1] in values):
             return f"{{{found[1]}}}"
-        return found[2] + (values[found[3]] or "") if found[3] in values else found[0]
+        is_ours = found[3] in values and (after_dollar or not found[2])
+        return found[2] + (values[found[3]] or "") if is_ours else found[0]
 
     return _PLACEHOLDER.sub(replace, text)
 
 
+def unknown_names(text: str, known: Container[str]) -> list[str]:
+    """Return the placeholders that nothing fills. `${NAME}` is a shell's, and is left alone."""
+    found = _PLACEHOLDER.finditer(text)
+    return [one[3] for one in found if one[3] and not one[2] and one[3] not in known]
+
+
 def check_names(text: str, known: Iterable[str], where: str, only_typos: bool = False) -> None:
-    """Refuse a placeholder that nothing fills. `${NAME}` is a shell's, and is left alone."""
+    """Refuse a placeholder in a workload or a site that nothing fills."""
     known = list(known)
-    for found in _PLACEHOLDER.finditer(text):
-        name = found[3]
-        if not name or found[2] or name in known:
-            continue
+    for name in unknown_names(text, known):
         if not only_typos or get_close_matches(name, known, cutoff=0.8):
             raise InputError(
                 f"{where} has {{{name}}}, which is not among the workload's `settings` or the "

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from leverbook.files import cache_folder, replacing
+from leverbook.files import replacing, writable_cache_folder
 
 START_NS = 1_767_225_600 * 10**9
 _US = 1_000
@@ -77,7 +77,9 @@ _TUNED_SAMPLE = replace(SAMPLE, steps=6, loader_ms=2, late_ms={}, copy_ms=7, gem
 def sample_folder(tuned: bool = False) -> Path:
     """Return the folder of the embedded sample, or of its tuned twin, writing it on first use."""
     version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
-    folder = cache_folder("samples") / version / ("synthetic-tuned" if tuned else "synthetic")
+    folder = (
+        writable_cache_folder("samples") / version / ("synthetic-tuned" if tuned else "synthetic")
+    )
     if not all((folder / f"rank-{rank}.json.gz").exists() for rank in range(SAMPLE.ranks)):
         write_traces(_TUNED_SAMPLE if tuned else SAMPLE, folder)
     return folder

@@ -24,6 +24,7 @@ from leverbook.hardware.partitions.processes import (
 )
 from leverbook.hardware.partitions.readings import LOG, Reading, read_partition
 from leverbook.schema import suggest
+from leverbook.text import placeholders
 
 PLACEHOLDERS = (
     "cu",
@@ -36,7 +37,7 @@ PLACEHOLDERS = (
     "run_dir",
 )
 # Other braces stay as they are: JSON, and `${NAME}` for a shell that the user starts.
-_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
+
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}
 _MOST_PARTITIONS = 8
 
@@ -188,22 +189,18 @@ class Benchmark:
 
     def _fill(self, values: dict[str, str]) -> list[str]:
         """Split first, so that a value with spaces or quotes stays within its word."""
-
-        def fill(match: re.Match[str]) -> str:
-            if match[2] and match[2] not in values:
-                raise InputError(
-                    f"--benchmark-command: {match[0]} is not a placeholder (double its braces to "
-                    f"keep it as text); {suggest(match[2], values)}"
-                )
-            return match[1] or values[match[2]]
-
         try:
             words = shlex.split(self.command.replace("\\\n", " "))
         except ValueError as error:
             raise InputError(f"--benchmark-command: {error}; check its quotes.") from None
         if not words:
             raise InputError("--benchmark-command: is empty; give the command for one partition.")
-        return [_PLACEHOLDER.sub(fill, word) for word in words]
+        for name in filter(str.isidentifier, placeholders.unknown_names(self.command, values)):
+            raise InputError(
+                f"--benchmark-command: {{{name}}} is not a placeholder (double its braces to keep "
+                f"it as text); {suggest(name, values)}"
+            )
+        return [placeholders.fill(w, values, is_strict=True, after_dollar=False) for w in words]
 
 
 def require_positive(**parameters: float | None) -> None:
