@@ -3,6 +3,7 @@
 from leverbook.jobs.allocation import Allocation, NodeOutput, allocate
 from leverbook.jobs.bare_command import save_workload, workload_from_command
 from leverbook.jobs.drafting import draft_site
+from leverbook.jobs.foreground import command_workload, run_command
 from leverbook.jobs.job_monitor import AllocationError
 from leverbook.jobs.launching import batch_script, launch, unfinished_folder
 from leverbook.jobs.node_probe import NodeProbe, site_limits
@@ -27,6 +28,7 @@ __all__ = [
     "Workload",
     "allocate",
     "batch_script",
+    "command_workload",
     "draft_site",
     "example_workload",
     "is_run",
@@ -35,6 +37,7 @@ __all__ = [
     "load_workload",
     "placeholder_values",
     "read_run",
+    "run_command",
     "save_workload",
     "scaled_workloads",
     "scaling_kind",

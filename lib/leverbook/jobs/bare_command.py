@@ -29,7 +29,7 @@ def workload_from_command(
     """
     folder = Path(os.path.abspath(Path(directory or ".").expanduser()))
     if isinstance(command, str):
-        check_workload(Workload(f"env {_escaped(command)}", path=Path("the command")))
+        check_workload(Workload(f"env {_escaped(command)}", path=Path("leverbook run")))
     words = Workload(command).words if isinstance(command, str) else list(map(str, command))
     learn_secrets(words)
     env: dict[str, str | None] = {}
@@ -39,7 +39,7 @@ def workload_from_command(
         raise InputError("There is no command; write it after --, as in `-- python train.py`.")
     keys = {"once_per": "job", **keys, "env": env | keys.get("env", {})}
     workload = Workload(list(map(_escaped, words)), directory=str(folder), **keys)
-    check_workload(replace(workload, path=Path("the command")))
+    check_workload(replace(workload, path=Path("leverbook run")))
     return workload
 
 

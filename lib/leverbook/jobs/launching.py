@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from leverbook.runs import MANIFEST, RUN_FOLDERS, UNFINISHED, Run, is_run, read_
 # Long enough for the kernel of a launcher that was killed to notice and leave.
 LOCK_SECONDS = 8
 _RUN_ENTRIES = (*RUN_FOLDERS, "dumps", "job", "platform", "outcome.json")
-_STAGE_ENTRIES = ("result.json", "report.html", "launch.ipynb", "tables")
+_STAGE_ENTRIES = ("result.json", "report.html", "tables", "provenance.json", "exclude.txt")
+_NOTEBOOKS = [f"{name}.ipynb" for name in ("launch", "run", "analyze", "verify", "postmortem")]
 
 
 def launch(
@@ -61,8 +62,7 @@ def launch(
             if read_run(folder).state == UNFINISHED:
                 Allocation(spec, folder / "job", quiet).cancel(folder)
             preflight.check_nodes(spec)
-            kept = set_aside(folder, (*_STAGE_ENTRIES, *_RUN_ENTRIES, MANIFEST))
-            tell(f"The earlier run is kept in {kept}.")
+            clear_folder(folder, tell)
         allocation = Allocation(spec, folder / "job", tell)
         return allocation.run(workload, folder, profile=profile, is_last=True)
 
@@ -91,8 +91,17 @@ def _plan(spec: JobSpec, folder: Path) -> RunPlan:
     return RunPlan(spec.workload, spec.site, folder, folder / "job" / "code", spec.kind != "local")
 
 
-def _check_vacant(folder: Path) -> None:
-    for name in (*_RUN_ENTRIES, MANIFEST):
+def clear_folder(folder: Path, tell: Tell, also: Sequence[str] = ()) -> None:
+    """Move an earlier run out of the way, with the files in `also`. Never touch the user's own."""
+    if not is_run(folder):
+        _check_vacant(folder, also)
+        return
+    kept = set_aside(folder, (*_STAGE_ENTRIES, *_NOTEBOOKS, *also, *_RUN_ENTRIES, MANIFEST))
+    tell(f"The earlier run is kept in {kept}.")
+
+
+def _check_vacant(folder: Path, also: Sequence[str] = ()) -> None:
+    for name in (*_RUN_ENTRIES, MANIFEST, *also):
         path = folder / name
         if path.is_file() or (path.is_dir() and any(p.name != "plan.json" for p in path.iterdir())):
             raise InputError(f"{folder}: already has a '{name}' of yours; choose another --out.")

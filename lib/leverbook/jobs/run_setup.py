@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from leverbook.jobs import collectors, platform_record, preflight, requests
 from leverbook.jobs.interpreter import own_program
+from leverbook.jobs.profilers import with_profiler
 from leverbook.jobs.sidecars import RunPlan, Sidecar
 from leverbook.jobs.workload import check_workload, stated_keys
 from leverbook.onnode.records import public_command, public_values
@@ -34,6 +35,8 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
     sidecars = plan_sidecars(plan)
     request, warnings = _choose_program(plan, requests.run_request(plan, sidecars))
     preflight.check_files(plan, request)
+    schedule = requests.schedule(workload, profile)
+    request = with_profiler(plan, request, schedule.profile)
     asked = json.dumps([stated_keys(workload), stated_keys(site), profile], sort_keys=True)
     manifest = Manifest(
         digest=hashlib.sha256(asked.encode()).hexdigest()[:16],
@@ -49,7 +52,7 @@ def prepare(plan: RunPlan, profile: bool) -> Prepared:
             image=site.container and site.container.image,
         ),
         is_profiled=profile,
-        schedule=requests.schedule(workload, profile),
+        schedule=schedule,
         notes=[note for sidecar in sidecars for note in sidecar.notes],
         warnings=[*warnings, *preflight.advice(plan, request)],
     )

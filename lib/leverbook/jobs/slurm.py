@@ -126,6 +126,12 @@ def nodes(cluster: str | None = None) -> list[Node]:
     return parse_nodes(done.stdout)
 
 
+def release() -> tuple[int, ...]:
+    """Return the year and month of the SLURM on PATH, or nothing if there is none."""
+    found = re.search(r"(\d+)\.(\d+)", _call(["srun", "--version"]).stdout)
+    return tuple(map(int, found.groups())) if found else ()
+
+
 def down_nodes(hosts: Sequence[str]) -> list[str]:
     try:
         down = {node.name for node in nodes() if not node.is_usable}

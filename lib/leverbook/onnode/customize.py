@@ -17,9 +17,17 @@ def run_shadowed() -> None:
         spec.loader.exec_module(module)
 
 
+def find_run() -> None:
+    """A launcher that starts ranks over ssh may pass on PYTHONPATH and little else."""
+    path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "variables.json")
+    if "LEVERBOOK_RUN" not in os.environ and os.path.exists(path):
+        os.environ.update(importlib.import_module("leverbook_onnode.records").read_json(path))
+
+
 if __name__ == "sitecustomize":
     try:
         run_shadowed()
     finally:
+        find_run()
         if os.environ.get("LEVERBOOK_RUN"):
             importlib.import_module("leverbook_onnode.inject").install()

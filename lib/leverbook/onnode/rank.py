@@ -47,9 +47,7 @@ def main(request_path: str, as_rank: str = "") -> None:
     seen = {name: value for name, value in {**os.environ, **ours}.items() if value is not None}
     record = {"argv": public_command(request.argv, seen), "env": public_values(seen)}
     note(folder, rank, "launched", host=host, local_rank=local_rank, **record)
-    argv = keep_code_in(request.argv, CODE)
-    if request.profiler and (request.once_per != "rank" or rank in request.profiled_ranks):
-        argv = [*request.profiler, *argv]
+    argv = command_line(request, rank, CODE)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -66,6 +64,15 @@ def main(request_path: str, as_rank: str = "") -> None:
         detail = f"{argv[0]}: {error.strerror}"
         note(folder, rank, "failure", cause="not_started", detail=detail)
         sys.exit(detail)
+
+
+def command_line(request: Request, rank: int, code: str) -> list[str]:
+    """Return the command, under the outside profiler if that is to record any of its ranks."""
+    argv = keep_code_in(request.argv, code)
+    ranks = range(rank, rank + request.ranks_per_node // request.tasks_per_node)
+    if request.once_per in ("process", "job") or set(ranks) & set(request.profiled_ranks):
+        argv[request.profiler_at : request.profiler_at] = request.profiler
+    return argv
 
 
 def task_variables(request: Request, task: int) -> dict[str, str]:

@@ -65,6 +65,8 @@ class Request:
     runs_shell: bool = False
     # The words that go before the command on the ranks that an outside profiler records.
     profiler: list[str] = field(default_factory=list)
+    # After the words of an srun or mpirun that the command starts with.
+    profiler_at: int = 0
     profiled_ranks: list[int] = field(default_factory=list)
     rank_flags: list[str] = field(default_factory=list)
     node_flags: list[str] = field(default_factory=list)

@@ -1,8 +1,8 @@
 """Render executed notebooks as one HTML file that needs no network.
 
 Code is left out. Two cell tags shape the page: the outputs of a `headline` cell move to the top,
-the last notebook's first, and a `notebook-only` cell is dropped. So is a `##` section whose code
-showed nothing.
+the last notebook's first unless one is also tagged `topmost`, and a `notebook-only` cell is
+dropped. So is a `##` section whose code showed nothing.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
 
     titles: list[str] = []
     top: list[Markup | dict[str, Any]] = []
+    topmost: list[Markup | dict[str, Any]] = []
     sections: list[_Section] = []
     for notebook in notebooks:
         sections.append(_Section(""))
@@ -69,7 +70,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                         sections.append(_Section(heading[2]))
                 sections[-1].blocks.append(_markdown(text))
             elif "headline" in tags:
-                top += _blocks(cell)
+                (topmost if "topmost" in tags else top).extend(_blocks(cell))
                 sections[-1].has_code = True
             elif cell["cell_type"] == "code":
                 blocks = list(_blocks(cell))
@@ -77,6 +78,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                 sections[-1].has_code = True
                 sections[-1].has_output |= bool(blocks)
         top += earlier_top
+    top = topmost + top
     shown = [s for s in sections if s.has_output or (s.title and not s.has_code)]
     every = top + [block for section in shown for block in section.blocks]
     has_charts = any(isinstance(block, dict) for block in every)

@@ -7,6 +7,15 @@ from leverbook.reports.launch.charts import (
     step_chart,
     throughput_chart,
 )
+from leverbook.reports.launch.job import (
+    needs_postmortem,
+    pace_warnings,
+    run_result,
+    show_headline,
+    show_job,
+    show_ranks,
+    with_analysis,
+)
 from leverbook.reports.launch.summary import (
     describe_job,
     explain_unknown,
@@ -23,9 +32,16 @@ __all__ = [
     "explain_unknown",
     "figure_tiles",
     "loss_chart",
+    "needs_postmortem",
+    "pace_warnings",
     "run_points",
+    "run_result",
     "run_summary",
     "scaling_summary",
+    "show_headline",
+    "show_job",
+    "show_ranks",
     "step_chart",
     "throughput_chart",
+    "with_analysis",
 ]

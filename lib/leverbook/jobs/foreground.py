@@ -1,0 +1,261 @@
+"""Run a command as a child of this process, as if it had been typed, and measure it."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+from leverbook.environment import users_environment
+from leverbook.errors import InputError
+from leverbook.files import PathLike, write_json
+from leverbook.jobs.allocation import Tell, quiet
+from leverbook.jobs.bare_command import save_workload, workload_from_command
+from leverbook.jobs.child import Child
+from leverbook.jobs.failures import tail
+from leverbook.jobs.launching import clear_folder
+from leverbook.jobs.run_outcome import OUTCOME, close_run
+from leverbook.jobs.run_setup import prepare
+from leverbook.jobs.script import stage_code
+from leverbook.jobs.sidecars import RunPlan
+from leverbook.jobs.site import Site
+from leverbook.jobs.slurm import JobStatus
+from leverbook.jobs.supervisors import Supervisors, nodes_to_watch
+from leverbook.jobs.workload import ProfilerSettings, Workload
+from leverbook.onnode.job_environment import run_variables, share_variables, with_code
+from leverbook.onnode.rank import OUTPUT_LOG, command_line
+from leverbook.onnode.records import note, public_values
+from leverbook.onnode.request import Request
+from leverbook.onnode.stalls import ProgressWatch
+from leverbook.runs import Failure, Run, create_run, read_run
+from leverbook.schema import convert
+from leverbook.text.durations import seconds
+
+WORKLOAD_FILE = "workload.yaml"
+# Ranks that neither read, write nor touch new memory for this long wait for each other.
+FROZEN_SECONDS, FROZEN_STEPS = 90.0, 30
+# What launchers and loggers do in the background of a job that hangs.
+_BACKGROUND = {"bytes": 1 << 20, "page_faults": 500}
+# How much of a long job the workload file that it leaves will time.
+MEASURED_SECONDS, MEASURED_STEPS = 30, 20
+_HEADING = """Written by `leverbook run`. Try changes to this job with: leverbook optimize FILE
+To tune a flag, write {name} for its value in the command, and give it under `settings`."""
+
+
+def command_workload(
+    command: str | Sequence[str],
+    directory: PathLike | None = None,
+    *,
+    profiler: str | None = None,
+    **keys: Any,
+) -> Workload:
+    """Return the workload for `run_command`, once it is known that the command can run from here.
+
+    `profiler` is torch, rocprofv3, nsys or none. `keys` that are not None are a workload file's.
+    """
+    tools = Literal["torch", "rocprofv3", "nsys", "none"]
+    tool = convert(profiler or "torch", tools, "leverbook run", "profiler")
+    given = {name: value for name, value in keys.items() if value is not None}
+    if isinstance(samples := given.get("samples_per_step"), int | float):
+        given["samples_per_step"] = f"{samples:.15g}"
+    profile = tool != "none" and ProfilerSettings(tool=tool)
+    workload = workload_from_command(command, directory, profile=profile, **given)
+    _check_command(workload)
+    return workload
+
+
+def _check_command(workload: Workload) -> None:
+    env = os.environ
+    is_task = "SLURM_STEP_ID" in env and "SLURM_PTY_PORT" not in env
+    counts = {
+        "srun": is_task and env.get("SLURM_STEP_NUM_TASKS"),
+        "mpirun": env.get("OMPI_COMM_WORLD_SIZE"),
+        "torchrun": "TORCHELASTIC_RUN_ID" in env and env.get("WORLD_SIZE"),
+    }
+    for launcher, count in counts.items():
+        if count and count != "1":
+            raise InputError(
+                f"{launcher} started {count} copies of `leverbook run`; put it first, as in "
+                f"`leverbook run -- {launcher} ...`."
+            )
+    program = workload.words[0]
+    located = str(workload.folder / program) if "/" in program else program
+    is_ours = program in ("python", "python3", "torchrun")
+    if not is_ours and not shutil.which(located, path=workload.env.get("PATH")):
+        remedy = "check its name, or activate its environment"
+        if (workload.folder / program).is_file():
+            remedy = f"write `{'python' if program.endswith('.py') else 'bash'} {program}`"
+        elif " " in program:
+            remedy = "leave out the quotes around the command, or write `bash -c` before it"
+        raise InputError(f"{program!r:.80} is no program here; {remedy}.")
+    prepare(_plan(replace(workload, path=Path("leverbook run")), Path.cwd() / "outputs"), True)
+
+
+def run_command(
+    workload: Workload, folder: PathLike, *, has_terminal: bool = False, tell: Tell = quiet
+) -> Run:
+    """Run the workload's command once, here, and return its run. A failure is not raised.
+
+    With `has_terminal` it shares this process's input and output; otherwise its output goes to
+    `sys.stderr`. The folder gets a workload file for the ranks that were found.
+    """
+    folder = Path(os.path.abspath(folder))
+    workload = replace(workload, directory=str(workload.folder), path=folder / WORKLOAD_FILE)
+    prepared = prepare(_plan(workload, folder), True)
+    clear_folder(folder, tell, [WORKLOAD_FILE])
+    create_run(folder, prepared.manifest)
+    save_workload(workload, folder / WORKLOAD_FILE, _HEADING)
+    request, code = prepared.request, folder / "job" / "code"
+    stage_code(code)
+    hosts = nodes_to_watch(workload)
+    job_id = os.environ.get("SLURM_JOB_ID") or f"local-{os.getpid()}"
+    with Supervisors(request, code, hosts, job_id) as supervisors:
+        started = time.time()
+        with _start(request, code, has_terminal) as child:
+            ending, quiet_s = _follow(child, request, supervisors, workload, tell)
+        ended = time.time()
+    run = read_run(folder)
+    nodes = supervisors.keep_only([j.last("training").get("host") for j in run.journals])
+    outcome = {"job_id": job_id, "nodes": nodes, "attempt": str(folder / "job"), "ending": ending}
+    outcome |= {"started": started, "ended": ended, "exit_code": child.exit_code}
+    write_json(folder / OUTCOME, outcome | {"messages": supervisors.warnings})
+
+    found = replace(run.manifest.workload, nodes=len(nodes), ranks=run.world_size)
+    if ending == "stalled":
+        found = replace(found, stall_time=f"{max(1, round(quiet_s))}s")
+    failure = None
+    if ending == "cancelled":
+        failure = Failure("scheduler", "interrupted", "You interrupted it.")
+    state = _state_after_signal(run) if ending in ("signalled", "cancelled") else "RUNNING"
+    run = close_run(
+        Run(folder, replace(run.manifest, workload=found)),
+        JobStatus(state, job_id, nodes),
+        failure,
+        back_end="salloc" if "SLURM_JOB_ID" in os.environ else "local",
+    )
+    save_workload(_as_found(workload, run), folder / WORKLOAD_FILE, _HEADING)
+    return run
+
+
+def _plan(workload: Workload, folder: Path) -> RunPlan:
+    # Not Omnistat, which the user's own batch script may be running already.
+    site = Site(scheduler="local", telemetry={"collector": "sampler"})
+    return RunPlan(workload, site, folder, folder / "job" / "code")
+
+
+def _start(request: Request, code: Path, has_terminal: bool) -> Child:
+    given = users_environment() | request.env | run_variables(request.folder, str(code))
+    env = {name: value for name, value in given.items() if value is not None}
+    if os.getcwd() != request.cwd:
+        env["PWD"] = request.cwd
+    note(request.folder, 0, "launched", env=public_values(env))
+    share_variables(request.folder, str(code))
+    argv, log = command_line(request, 0, str(code)), Path(request.folder, "logs", OUTPUT_LOG)
+    try:
+        env = with_code(env, str(code), request.runs_shell)
+        return Child(argv, request.cwd, env, log, has_terminal)
+    except OSError as error:
+        raise InputError(
+            f"{argv[0]}: cannot be started ({error.strerror}); if it is a script, check its "
+            "first line, or write `bash` before it."
+        ) from None
+
+
+def _follow(
+    child: Child, request: Request, supervisors: Supervisors, workload: Workload, tell: Tell
+) -> tuple[str, float]:
+    """Wait for the command. Return why the wait ended, and for how long the job had been quiet."""
+    stall_s = request.stall_s or math.inf
+    progress = ProgressWatch(request.folder, min(10.0, FROZEN_SECONDS / 8, stall_s / 8))
+    # Whoever chose a stall time wants it waited out.
+    frozen = _FrozenWatch(request, supervisors) if stall_s == seconds(Workload.stall_time) else None
+    ending, quiet_s, has_dumped = "exited", 0.0, False
+    while child.is_running():
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(0.25)
+        if child.signals and not has_dumped:
+            has_dumped = True
+            supervisors.ask("dump")
+        elif not child.signals:
+            quiet_s = progress.quiet_seconds()
+        if child.is_running() and (quiet_s > stall_s or (frozen and frozen.is_frozen(quiet_s))):
+            tell(
+                f"leverbook: no rank has stepped or printed for {quiet_s:.0f} s, so the job is "
+                "being ended. If it was at work, allow for that with --stall-time."
+            )
+            ending = "stalled"
+            supervisors.ask("dump")
+            child.end()
+        elif len(child.signals) > 1:
+            child.end()
+    if child.signals and child.exit_code:
+        ending = "cancelled" if child.was_interrupted else "signalled"
+        # Most who interrupt a job that has long been quiet want to know what it waits for.
+        if child.was_interrupted and quiet_s > max(20.0, FROZEN_STEPS * _longest_step_s(request)):
+            ending = "stalled"
+    if ending != "exited":
+        supervisors.ask("kill")
+    return ending, quiet_s
+
+
+class _FrozenWatch:
+    """Tell ranks that hang from ranks that evaluate, compile or save without a word."""
+
+    def __init__(self, request: Request, supervisors: Supervisors) -> None:
+        self._request, self._supervisors = request, supervisors
+        self._counts: dict[str, int] = {}
+        self._looked_at = self._active_at = 0.0
+
+    def is_frozen(self, quiet_s: float) -> bool:
+        if quiet_s < self._looked_at:
+            self._counts, self._looked_at = {}, 0.0
+        if quiet_s - self._looked_at < FROZEN_SECONDS / 8:
+            return False
+        self._looked_at = quiet_s
+        if len(list(Path(self._request.folder).glob("dumps/process-rank-*.json"))) < 2:
+            return False
+        counts = self._supervisors.activity()
+        if not counts or not self._counts or counts["waiting_for_disk"]:
+            is_active = True
+        else:
+            is_active = any(abs(counts[k] - self._counts[k]) > n for k, n in _BACKGROUND.items())
+        if is_active:
+            self._counts, self._active_at = counts, quiet_s
+        frozen_s = quiet_s - self._active_at
+        return frozen_s >= FROZEN_SECONDS and (
+            frozen_s >= FROZEN_STEPS * _longest_step_s(self._request)
+        )
+
+
+def _longest_step_s(request: Request) -> float:
+    """Of the later half of the steps, since the first ones compile and profile."""
+    journals = read_run(request.folder).journals
+    later = (journal.ends[len(journal.ends) // 2 :] for journal in journals)
+    return max((end - start for ends in later for start, end in pairwise(ends)), default=0.0)
+
+
+def _state_after_signal(run: Run) -> str:
+    """SLURM ends a job with SIGTERM, and srun says why."""
+    said = "".join(tail(log) for log in run.logs)
+    limit = os.environ.get("SLURM_JOB_END_TIME", "")
+    if "DUE TO TIME LIMIT" in said or (limit.isdigit() and time.time() > int(limit)):
+        return "TIMEOUT"
+    return "PREEMPTED" if "DUE TO PREEMPTION" in said else "CANCELLED"
+
+
+def _as_found(workload: Workload, run: Run) -> Workload:
+    """Return the workload with the ranks that it had, and cut short if it ran for long."""
+    nodes, steps, step_s = len(run.nodes), workload.steps, run.foms["step_time_s"]
+    enough = max(MEASURED_STEPS, math.ceil(MEASURED_SECONDS / step_s)) if step_s else math.inf
+    if not steps and run.timed_steps > 2 * enough:
+        steps = int(enough)
+    per_node = math.ceil(run.world_size / nodes)
+    return replace(workload, nodes=nodes, ranks_per_node=per_node, steps=steps)
