@@ -281,7 +281,7 @@ def test_setup_starts_at_the_site_file_and_a_sourced_file_is_judged_by_its_end(t
 def test_a_crash_in_native_code_says_where_the_script_was(tmp_path):
     script = "import os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nos.abort()"
     failure = run_script(tmp_path, script).failure
-    assert 'train.py", line 3' in failure.message
+    assert "train.py:3" in failure.message
     assert failure.excerpt.startswith("Fatal Python error: Aborted")
 
 

@@ -12,7 +12,7 @@ from leverbook.jobs.slurm import JobStatus
 from leverbook.onnode.container import CONTAINER_SETUP_FAILED
 from leverbook.onnode.inject import OUR_FAULT
 from leverbook.onnode.records import scrub
-from leverbook.runs import Blame, Failure, ran_hook
+from leverbook.runs import Blame, Failure, first_error, ran_hook, scan_logs
 from leverbook.text.durations import clock, seconds
 from leverbook.text.hosts import collect_hosts
 
@@ -21,23 +21,16 @@ if TYPE_CHECKING:
 
 TAIL_BYTES = 1 << 16
 EXCERPT_LINES = 40
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemoryError|^MemoryError|t allocate memory", re.I | re.M
-)
 _KILLED_FOR_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory")
 # What the other ranks say when one has died, and what torchrun adds.
-_ECHO = re.compile(
-    r"Connection (closed|reset) by|remote process exited|Broken pipe|ChildFailedError"
-    r"|SignalException|DistNetworkError|KeyboardInterrupt"
-)
-_TRACEBACK = re.compile(
-    r"^(?P<prefix>(?:\[\w+\]: ?)?)[^\n]*Traceback \(most recent call last\):\n"
-    r"(?:(?P=prefix)[ \t].*\n)*(?P=prefix)(?P<error>\S.*)",
-    re.M,
-)
-_FATAL_SIGNAL = re.compile(
-    r"Fatal Python error: (?s:.*?)^Current thread .*\n +File (?P<where>.*)", re.M
-)
+_ECHO = re.compile(r"Connection (closed|reset) by|remote process exited|Broken pipe|^=+$")
+# What the logs' cause means for a run. Any other is an error of the workload.
+_BY_CAUSE: dict[str, tuple[Blame, str]] = {
+    "gpu_out_of_memory": ("workload", "out_of_memory"),
+    "host_out_of_memory": ("workload", "out_of_memory"),
+    "hardware": ("node", "node_failure"),
+    "network": ("node", "network"),
+}
 # What the profiler says as it starts and stops.
 _PROFILER_LINE = re.compile(r"^(USDT|STAGE):.*\n?", re.M)
 _BY_STATE: dict[str, tuple[Blame, str, str]] = {
@@ -184,33 +177,34 @@ def _crashed(run: Run, exit_code: int, launcher_log: str) -> Failure:
         if is_fatal or CONTAINER_SETUP_FAILED in text:
             message = "The container did not start; check the site's `container`."
             return Failure("site", "setup", message, excerpt=text[-3000:])
-    for rank, text in texts.items():
-        own = [found for found in _TRACEBACK.finditer(text) if not _ECHO.search(found["error"])]
-        if own:
-            error, excerpt = own[-1]["error"][:400], own[-1][0][-6000:]
-            if named := re.match(r"\[rank(\d+)\]", own[-1]["prefix"]):
-                rank = f"Rank {named[1]}"
-            if _OUT_OF_MEMORY.search(error):
-                message = f"{rank} ran out of memory; lower the batch size. {error}"
-                return Failure("workload", "out_of_memory", message, excerpt=excerpt)
-            message = f"{rank} raised {error}"
-            if error.startswith("ModuleNotFoundError"):
-                message += ". Activate the script's environment first, or in the site's `setup`."
-            return Failure("workload", "error", message, excerpt=excerpt)
-    for rank, text in texts.items():
-        if _OUT_OF_MEMORY.search(end := "\n".join(text.splitlines()[-10:])):
-            return Failure("workload", "out_of_memory", f"{rank} ran out of memory.", excerpt=end)
+    if failure := _logged(run):
+        return failure
     message, log = _describe_exit(exit_code), run.logs[0]
-    for rank, text in texts.items():
-        if fatal := _FATAL_SIGNAL.search(text):
-            message = f"{message} {rank} was at {fatal['where']}."
-            return Failure("workload", "error", message, excerpt=text[fatal.start() :][:6000])
     for path, (rank, text) in zip(run.logs, texts.items(), strict=True):
         if (last := text.rpartition("\n")[2].strip()) and not _ECHO.search(last):
             message, log = f"{message} {rank} last printed: {last[:300]}", path
             break
     excerpt = f"{tail(log, EXCERPT_LINES)}\n{launcher_log}".strip()
     return Failure("workload", "error", message, excerpt=excerpt)
+
+
+def _logged(run: Run) -> Failure | None:
+    """Return the first real error in the ranks' logs and srun's."""
+    hosts = {j.rank: j.seen["host"] for j in run.journals if j.seen.get("host")}
+    scan = scan_logs([*run.logs, *run.folder.glob("logs/launcher.log")])
+    # On one node, its name says nothing, unless the node itself is at fault.
+    found = first_error(scan, run.world_size, hosts)
+    if found.cause not in ("hardware", "network") and len(set(hosts.values())) == 1:
+        found = first_error(scan, run.world_size)
+    if found.basis in ("nothing", "finished", "echo", "exit", "cancelled"):
+        return None
+    blame, cause = _BY_CAUSE.get(found.cause, ("workload", "error"))
+    message = found.message.removesuffix(".") + "."
+    if found.where and str(found.where) not in message:
+        message += f" The line is {found.where}."
+    if found.cause != "script_error" or "`setup`" in found.remedy:
+        message += f" {found.remedy}"
+    return Failure(blame, cause, scrub(message), found.suspect_hosts, scrub(found.excerpt[-6000:]))
 
 
 def _describe_exit(code: int) -> str:

@@ -1,0 +1,1 @@
+"""Find the first real error in a job's logs."""
