@@ -203,3 +203,47 @@ gpus:
     links: 1
     link_gb_per_s: 900
     source: secondary sources, for one GPU of an NVL72 rack; units and memory are unconfirmed
+# Traces of these are held against their peaks, but there is no cluster to plan a job on.
+analysis_only:
+  - name: V100S
+    pattern: V100S
+    arch: sm_70
+    compute_units: 80
+    memory_gb: 32
+    memory_tb_per_s: 1.134
+    power_w: 250
+    matrix_tflops: {fp16: 130}
+    vector_tflops: {fp64: 8.2, fp32: 16.4}
+    source: computed from units and boost clock
+  - name: V100-PCIE
+    pattern: V100.PCIe
+    arch: sm_70
+    compute_units: 80
+    memory_gb: 32
+    memory_tb_per_s: 0.9
+    power_w: 250
+    matrix_tflops: {fp16: 112}
+    vector_tflops: {fp64: 7, fp32: 14}
+    source: computed from units and boost clock
+  - name: V100
+    pattern: \bV100
+    arch: sm_70
+    compute_units: 80
+    memory_gb: 32
+    memory_tb_per_s: 0.9
+    power_w: 300
+    matrix_tflops: {fp16: 125}
+    vector_tflops: {fp64: 7.8, fp32: 15.7}
+    links: 6
+    link_gb_per_s: 25
+    source: computed from units and boost clock, for the SXM2 model
+  - name: T4
+    pattern: \bT4\b
+    arch: sm_75
+    compute_units: 40
+    memory_gb: 16
+    memory_tb_per_s: 0.32
+    power_w: 70
+    matrix_tflops: {fp16: 65}
+    vector_tflops: {fp32: 8.1}
+    source: computed from units and boost clock

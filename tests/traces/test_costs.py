@@ -5,9 +5,10 @@ import json
 import pytest
 
 from leverbook import read_trace
-from leverbook.recheck.arithmetic import _least_ns
-from leverbook.recheck.events import Label
-from leverbook.traces.costs import ATTENTION_OPS, MODELS, op_cost
+from leverbook.recheck.arithmetic import least_ns
+from leverbook.recheck.counting import Op
+from leverbook.traces.costs import op_cost
+from leverbook.traces.costs.attention import PYTORCH_OPS
 from leverbook.traces.model import Inputs
 
 torch = pytest.importorskip("torch")
@@ -16,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 def second_count(name, family, inputs):
     """FLOPs and bytes as the recheck counts them, from a device that does one of each a ns."""
-    label = Label("op", name, ("", ""), b"[%b]" % inputs.raw.replace(b"\0", b","), None)
+    op = Op.of(name, b"[%b]" % inputs.raw.replace(b"\0", b","))
     peak = {"tflops": {"fp32": 1e-3, "bf16": 1e-3}, "tb_per_s": 1e-3}
-    return pytest.approx(tuple(_least_ns(label, family, peak, False).values()))
+    return pytest.approx(tuple(least_ns(op, family, peak, False).values()))
 
 
 @pytest.mark.parametrize(
@@ -54,13 +55,10 @@ def test_flops_match_pytorchs_counter(tmp_path, layer, shape):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(
-    "entry", [e for e in ATTENTION_OPS if e[0].startswith("aten::")], ids=lambda e: e[0]
-)
-def test_attention_follows_the_ops_signature(entry, backward, causal):
-    name = entry[1].format(entry[0]) if backward else entry[0]
-    heads = [2, 128, 4, 64] if entry[2] == 1 else [2, 4, 128, 64]
+@pytest.mark.parametrize("op", PYTORCH_OPS)
+def test_attention_follows_the_ops_signature(op, causal):
+    name, backward = f"aten::{op}", op.endswith("backward")
+    heads = [2, 128, 4, 64] if PYTORCH_OPS[op][0] == 1 else [2, 4, 128, 64]
     dims, types, values = [], [], []
     for argument in getattr(torch.ops.aten, name[6:]).default._schema.arguments:
         is_data = argument.name in ("grad_out", "grad_out_", "query", "key", "value", "out")
@@ -84,5 +82,5 @@ def test_attention_follows_the_ops_signature(entry, backward, causal):
     ],
 )
 def test_odd_arguments_never_raise(raw):
-    costs = [op_cost(name, Inputs(raw)) for name in MODELS]
+    costs = [op_cost(name, Inputs(raw)) for name in ("aten::mm", "aten::add", "aten::cat")]
     assert all(cost is None or cost.bytes > 0 for cost in costs)

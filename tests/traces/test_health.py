@@ -125,7 +125,7 @@ def test_cache_is_used_but_never_stale(tmp_path, monkeypatch):
     path = write(tmp_path / "t.json", kernels())
     assert summarize(path).timeline["busy"] == 0.8
     with monkeypatch.context() as patch:
-        patch.setattr(summary_module, "read_trace", None)
+        patch.setattr(summary_module, "summarize_trace", None)
         assert summarize(path).timeline["busy"] == 0.8
 
     before = path.stat()

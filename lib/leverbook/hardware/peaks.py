@@ -59,17 +59,16 @@ class Gpu:
 
 
 _FILE = shipped("parameters", "gpus.yaml")
-GPUS: dict[str, Gpu] = {
-    gpu.name: gpu
-    for gpu in convert(
-        parse_yaml(_FILE.read_text("utf-8"), str(_FILE))["gpus"], list[Gpu], str(_FILE), "gpus"
-    )
-}
+_LISTS = parse_yaml(_FILE.read_text("utf-8"), str(_FILE))
+GPUS, _ANALYSIS_ONLY = (
+    {gpu.name: gpu for gpu in convert(_LISTS[key], list[Gpu], str(_FILE), key)}
+    for key in ("gpus", "analysis_only")
+)
 
 
 def identify_gpu(device_name: str | None, compute_units: int | None = None) -> Gpu | None:
     """Return the GPU that a driver's name stands for, or None: there is no default peak."""
-    for gpu in GPUS.values():
+    for gpu in (GPUS | _ANALYSIS_ONLY).values():
         if re.search(gpu.pattern, device_name or "", re.IGNORECASE):
             is_partition = compute_units and compute_units < gpu.compute_units
             return gpu.partition(compute_units) if compute_units and is_partition else gpu
@@ -79,7 +78,7 @@ def identify_gpu(device_name: str | None, compute_units: int | None = None) -> G
 def chosen_gpu(name: str | None, tflops: float | None, tb_per_s: float | None) -> Gpu | None:
     """Return the peaks that a user asked for, by name or in figures; None if they did not."""
     if tflops is None and tb_per_s is None:
-        return gpu_named(name) if name else None
+        return _named(name, GPUS | _ANALYSIS_ONLY) if name else None
     if not (tflops and tb_per_s and tflops > 0 and tb_per_s > 0):
         raise InputError("peak_tflops and peak_tb_per_s go together; give both, above zero.")
     peaks = dict.fromkeys(("fp64", "fp32", "fp16", "bf16", "fp8"), tflops)
@@ -87,8 +86,16 @@ def chosen_gpu(name: str | None, tflops: float | None, tb_per_s: float | None) -
 
 
 def gpu_named(name: str) -> Gpu:
-    """Return the GPU that a user named."""
-    gpu = GPUS.get(name.strip().upper()) or identify_gpu(name)
+    """Return the GPU that a user named, among those that a job can be planned for."""
+    return _named(name, GPUS)
+
+
+def _named(name: str, known: dict[str, Gpu]) -> Gpu:
+    gpu = known.get(name.strip().upper()) or identify_gpu(name)
     if gpu is None:
-        raise InputError(f"There are no peak figures for the GPU '{name}'; {suggest(name, GPUS)}")
+        raise InputError(f"There are no peak figures for the GPU '{name}'; {suggest(name, known)}")
+    if gpu.name not in known:
+        raise InputError(
+            f"The GPU '{name}' has figures for analyzing traces only; {suggest(name, known)}"
+        )
     return gpu

@@ -31,7 +31,7 @@ _ROLES = {
     "trace": "recording",
 }
 _NOTE_PREFIXES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.", "nccl:", "gloo:")
-_DESCRIBES_COLLECTIVE = re.compile("param_comms|nccl|rccl|^gloo:", re.I)
+_HAS_DETAILS = re.compile("param_comms|nccl|rccl|^gloo:|multi_tensor_apply", re.I)
 
 
 class _Args(Struct, gc=False):
@@ -39,6 +39,7 @@ class _Args(Struct, gc=False):
     dims: Raw = field(name="Input Dims", default=_ABSENT)
     types: Raw = field(name="Input type", default=_ABSENT)
     values: Raw = field(name="Concrete Inputs", default=_ABSENT)
+    grid: Raw = _ABSENT
     collective: Any = field(name="Collective name", default=None)
     elements: Any = field(name="In msg nelems", default=None)
     group: Any = field(name="Process Group Name", default=None)
@@ -66,6 +67,8 @@ class Label:
     # An op's arguments as a JSON list of sizes, types and values; and a collective's own account.
     arguments: bytes | None
     collective: tuple[str, ...] | None
+    # The thread blocks of a kernel over lists of tensors.
+    blocks: int = 0
 
 
 @dataclass
@@ -106,7 +109,7 @@ def read_events(path: Path, modelled_ops: Collection[str], gpu_id: str | None = 
         if not spans:
             continue
         for name in {span.name for span in spans} - detailed.keys():
-            detailed[name] = name in modelled_ops or bool(_DESCRIBES_COLLECTIVE.search(str(name)))
+            detailed[name] = name in modelled_ops or bool(_HAS_DETAILS.search(str(name)))
         labels = [
             numbers[
                 s.cat,
@@ -123,14 +126,16 @@ def read_events(path: Path, modelled_ops: Collection[str], gpu_id: str | None = 
         columns[3].append(np.array(labels, np.int64))
     start, duration, correlation, label = (np.concatenate(columns.pop(0)) for _ in range(4))
     events = Events(start, start + duration, correlation, label, [_label(*key) for key in numbers])
-    return _without_impossible(events, duration)
+    return _without_impossible(events, duration, gpu_id)
 
 
-def _details(args: _Args) -> tuple[bytes, tuple[str, ...] | None]:
+def _details(args: _Args) -> tuple[bytes, tuple[str, ...] | None, int]:
     arguments = b"".join((b"[", args.dims, b",", args.types, b",", args.values, b"]"))
     if args.collective is None:
-        return arguments, None
-    return arguments, tuple(map(str, (args.collective, args.elements, args.group, args.members)))
+        grid = re.match(rb"\[\s*(\d{1,9})\s*,", args.grid)
+        return arguments, None, int(grid[1]) if grid else 0
+    account = args.collective, args.elements, args.group, args.members
+    return arguments, tuple(map(str, account)), 0
 
 
 def _ids(values: list[Any]) -> np.ndarray:
@@ -150,7 +155,7 @@ def _label(category: str | None, raw_name: Any, pid: Any, tid: Any, details: Any
     return Label(role, name, (str(pid), str(tid)), *(details or (None, None)))
 
 
-def _without_impossible(events: Events, duration: np.ndarray) -> Events:
+def _without_impossible(events: Events, duration: np.ndarray, gpu_id: str | None) -> Events:
     keep = np.zeros(len(duration), bool)
     for roles in ("kernel fill copy", "call", "op", "note", "recording"):
         rows = events.where(roles)
@@ -162,6 +167,9 @@ def _without_impossible(events: Events, duration: np.ndarray) -> Events:
     keep[gpu] = ~overruns(
         *events.spans(gpu), events.track[gpu], events.correlation[gpu], recording_end
     )
+    if gpu_id is not None:
+        is_chosen = np.array([label.track[0] == gpu_id for label in events.labels])
+        keep[gpu] &= is_chosen[events.label[gpu]]
     return Events(
         events.start[keep],
         events.end[keep],

@@ -18,9 +18,13 @@ from leverbook.recheck.stakes import StakeParts, find_parts, ops_in
 from leverbook.recheck.sweep import Spans, Sweep
 from leverbook.recheck.waiting import Collective, list_collectives
 
-_COMM = "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|msccl"
 _LOADER = (
     r"^(enumerate\(DataLoader\)|leverbook::loader$)|(dataloader[\w]*|\]\.(val|test|predict))_next$"
+)
+_COMM = (
+    "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|dpsk::ep::|msccl|(nv|roc)shmem|quickreduce"
+    r"|mori::|^(?!triton_)([^<(]|\(anonymous namespace\))*(?<!warp)(?<!block)"
+    "(all_?(reduce|gather|to_?all)|reduce_?scatter)"
 )
 _STEP = r"^ProfilerStep#\d{1,18}$"
 _CLOCK_SLACK_NS = 20_000
@@ -33,6 +37,8 @@ class RankFigures:
     exposed_comm: Spans
     collectives: list[Collective]
     stakes: dict[str, StakeParts] = field(default_factory=dict)
+    # The share of the modelled ops that the recheck cannot count, by family.
+    uncounted: dict[str, float] = field(default_factory=dict)
 
 
 def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigures:
@@ -77,10 +83,14 @@ def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigu
     figures.stakes = _stakes(stakes, sweep, order, events, gpu, op[launch])
     if trace["peak"] is not None:
         peak = basis["peaks"][trace["peak"]]
-        for side, ns in beyond_roofline(
-            events, compute, gpu, op[launch], basis["ops"], peak, window
-        ).items():
-            figures.shares[side] = ns / figures.window_ns
+        beyond = beyond_roofline(events, compute, gpu, op[launch], basis["ops"], peak, window)
+        if (path.parent / "capture_traces").is_dir() or len(events.where("call", "BeginCapture")):
+            replayed = compute[np.isin(launch[compute], events.where("call", "GraphLaunch"))]
+            beyond.uncounted["graph replay"] += (events.end - events.start)[replayed].sum()
+        figures.shares |= {
+            side: float(ns) / figures.window_ns for side, ns in beyond.counted.items()
+        }
+        figures.uncounted = {name: ns / figures.window_ns for name, ns in beyond.uncounted.items()}
     return figures
 
 
@@ -116,12 +126,20 @@ def _hull(spans: Spans) -> Spans:
 
 
 def _gpu_window(events: Events, gpu: np.ndarray, steps: np.ndarray) -> Spans:
-    """The GPU's span, less what ended more than a step before the first step."""
-    if len(steps):
-        begin, end = events.spans(steps)
-        recent = gpu[events.end[gpu] - begin[0] >= -(end - begin).mean()]
-        gpu = recent if len(recent) else gpu
-    return _hull(events.spans(gpu))
+    """The GPU's span, less what ended more than a step before the first step.
+
+    Where the steps' numbers jump, the time in between was not recorded, and is left out too.
+    """
+    if not len(steps):
+        return _hull(events.spans(gpu))
+    begin, end = events.spans(steps)
+    recent = gpu[events.end[gpu] - begin[0] >= -(end - begin).mean()]
+    gpu = recent if len(recent) else gpu
+    numbers = np.array([int(events.of(row).name.split("#")[1]) for row in steps])
+    jumps = (numbers[1:] != numbers[:-1] + 1) & (100 * (begin[1:] - end[:-1]) > (end - begin)[:-1])
+    cycle = np.searchsorted(begin[1:][jumps], events.end[gpu], side="right")
+    hulls = [_hull(events.spans(gpu[cycle == one])) for one in np.unique(cycle)]
+    return np.concatenate([h[0] for h in hulls]), np.concatenate([h[1] for h in hulls])
 
 
 def _main_track(events: Events, steps: np.ndarray) -> int:

@@ -26,6 +26,8 @@ class Rederived:
     obstacle: str = "There is no trace to derive it from."
     # The time at stake in each pattern.
     stakes_ms: dict[str, float] = field(default_factory=dict)
+    # The share of the modelled ops that the recheck cannot count, by family.
+    uncounted: dict[str, float] = field(default_factory=dict)
 
 
 def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rederived:
@@ -54,7 +56,11 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
         shares["communication"] -= waiting
         for kind, share in shares.items():
             totals[kind] = totals.get(kind, 0) + share / len(ranks)
-    return Rederived(totals, caused, stakes_ms=stakes_ms)
+    uncounted: dict[str, float] = {}
+    for figures in ranks.values():
+        for family, share in figures.uncounted.items():
+            uncounted[family] = uncounted.get(family, 0) + share / len(ranks)
+    return Rederived(totals, caused, stakes_ms=stakes_ms, uncounted=uncounted)
 
 
 def _recheck_file(
@@ -75,6 +81,15 @@ def judge(claim: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[
         return verdict("inconclusive", again.obstacle)
     if share is None or claim["share"] is None:
         return verdict("inconclusive", "The traces give no second figure for it.")
+    unexplained = claim["share"] - share - tolerance
+    is_roofline = claim["kind"] in ("compute", "memory_bandwidth")
+    if is_roofline and 0 < unexplained <= sum(again.uncounted.values()):
+        family = max(again.uncounted, key=again.uncounted.__getitem__).replace("_", " ")
+        return verdict(
+            "inconclusive",
+            f"The raw traces give {share:.1%}. The rest may lie in ops that the recheck has no "
+            f"count of its own for, chiefly of the family '{family}'.",
+        )
     if abs(share - claim["share"]) > tolerance:
         return verdict("refuted", f"The raw traces give {share:.1%}, not {claim['share']:.1%}.")
     if doubt := claim.get("details", {}).get("doubt"):

@@ -2,15 +2,19 @@
 
 from leverbook.traces.activity import IDLE_KINDS, KINDS
 from leverbook.traces.categories import portable_name
+from leverbook.traces.costs import FAMILIES, MATRIX_FAMILIES, read_op_models
 from leverbook.traces.export import export_aligned
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.model import is_kind
-from leverbook.traces.ops import op_summary
+from leverbook.traces.ops import Work, op_summary
 from leverbook.traces.overview import (
+    breakdown,
     event_table,
     idle_table,
+    kernel_table,
     launch_figures,
     matrix_tflops,
+    modelled_share,
     path_table,
     rank_table,
     roofline_table,
@@ -34,14 +38,18 @@ from leverbook.traces.timeline import gpu_timeline
 from leverbook.traces.views import TraceViews
 
 __all__ = [
+    "FAMILIES",
     "IDLE_KINDS",
     "KINDS",
+    "MATRIX_FAMILIES",
     "Intervals",
     "Recording",
     "Straggler",
     "Summary",
     "TraceViews",
+    "Work",
     "bounds",
+    "breakdown",
     "clock_offsets",
     "collective_table",
     "event_table",
@@ -51,15 +59,18 @@ __all__ = [
     "idle_table",
     "is_kind",
     "is_pipeline_bound",
+    "kernel_table",
     "lateness_table",
     "launch_figures",
     "load_trace",
     "match_collectives",
     "matrix_tflops",
+    "modelled_share",
     "op_summary",
     "path_table",
     "portable_name",
     "rank_table",
+    "read_op_models",
     "read_recording",
     "read_trace",
     "roofline_table",

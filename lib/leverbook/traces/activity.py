@@ -11,7 +11,7 @@ import pandas as pd
 from leverbook.traces.intervals import Intervals, bounds, first_claim, innermost
 from leverbook.traces.link import CLOCK_SLACK_NS
 from leverbook.traces.model import WORK_KINDS, Trace, is_kind, named
-from leverbook.traces.steps import host_steps, stale_events
+from leverbook.traces.steps import stale_events, step_marks, unrecorded_time
 
 IDLE_KINDS = ("dataloader", "host_sync", "host_dispatch", "host_other")
 KINDS = (*WORK_KINDS, *IDLE_KINDS)
@@ -49,12 +49,13 @@ def analysis_window(trace: Trace) -> Intervals:
     """Return the time that shares are fractions of: the GPU's span, or else the host's steps."""
     if not trace.gpu.empty:
         start, end = (times[~stale_events(trace)] for times in bounds(trace.gpu))
-    elif (steps := Intervals.covering(*host_steps(trace)[1:])).total:
+    elif (steps := Intervals.covering(*step_marks(trace)[1:])).total:
         return steps
     else:
         tables = [table for table in (trace.ops, trace.annotations, trace.calls) if len(table)]
         start, end = map(np.concatenate, zip(*map(bounds, tables or [trace.frames]), strict=True))
-    return Intervals.covering([start.min()], [max(end.max(), start.min() + 1)])
+    span = Intervals.covering([start.min()], [max(end.max(), start.min() + 1)])
+    return span - unrecorded_time(trace)
 
 
 def _plain(intervals: Intervals) -> _Pieces:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from leverbook.traces.costs import MODELS
+from leverbook.traces.costs import FAMILIES, models_of
 
 # The first match wins. Each pattern covers both op names and kernel names.
 _PATTERNS = {
-    "Optimizer": r"_foreach_(?!copy)|fused_(adam|sgd)|multi_tensor|optimizer",
-    "Attention": r"attention|attn|fmha|flash_(fwd|bwd)|sdpa",
+    "Optimizer": r"_foreach_(?!copy)|fused_(adam|sgd|lamb|adagrad)|multi_tensor|optimizer",
+    "Attention": r"attention|attn|fmha|flash_(fwd|bwd)|sdpa|mha_|mla_(de|pre)|_fa[234]_C::",
     "Convolution": r"conv(?!ert)|[wd]grad|fprop|winograd|igemm|im2col",
     "Normalization": r"(batch|layer|group|rms|instance)_?norm|softmax|bn_(fw|bw)",
-    "GEMM": r"::_?(scaled_|int_|grouped_)?(add|b|badd|baddb)?mm|gemm|gemv|matmul"
-    r"|cijk_|nvjet|linear$|xmma",
+    "GEMM": r"::_?(scaled_|int_|grouped_)?(add|b|badd|baddb)?mm|(?<!fb)gemm|gemv|matmul"
+    r"|cijk_|nvjet|linear$|xmma|^bmm_|scaled_mm|wvSplitK|fused_moe|fmoe|fused_experts|moe_stage"
+    r"|^triton_tem_",
     "Compiled": r"triton",
     "Indexing": r"index|gather|scatter|embedding|sort|topk|unique|nonzero",
     "Pooling": r"pool",
@@ -23,6 +24,7 @@ _PATTERNS = {
     "Elementwise": r"elementwise|silu|gelu|dropout|rotary",
 }
 _COMPILED = {category: re.compile(pattern, re.I) for category, pattern in _PATTERNS.items()}
+_LOOP = re.compile("triton_(?:poi|red|per|for|spl)_")
 _VENDOR_PREFIX = re.compile(
     r"(?<=^aten::)(?:cudnn|miopen|mkldnn|native)_(?=convolution|batch_norm)"
 )
@@ -31,14 +33,15 @@ _VENDOR_PREFIX = re.compile(
 @lru_cache(maxsize=2**16)
 def category_of(op: str, kernel: str = "") -> str:
     """Go by the op's name, and by the kernel's where the op is absent or says nothing."""
-    if op.startswith("triton"):
+    # Inductor names a loop after all the ops around it, a product's included.
+    if _LOOP.match(op) or _LOOP.match(kernel):
         return "Compiled"
     for name in (op, kernel):
         for category, pattern in _COMPILED.items():
             if pattern.search(name):
                 return category
-        if name in MODELS:
-            return "Elementwise"
+        if name is op and (models := models_of(op)):
+            return FAMILIES[models[0][0]].category
     return "Other"
 
 

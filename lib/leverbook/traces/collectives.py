@@ -23,6 +23,7 @@ _NAMES = {
     "crossdevicereduce": "all_reduce",
     "allgather": "all_gather",
     "alltoall": "all_to_all",
+    "ep::": "all_to_all",
     "broadcast": "broadcast",
     "barrier": "barrier",
     "send": "send_recv",

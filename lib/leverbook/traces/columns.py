@@ -6,6 +6,7 @@ This is the hot loop: work is done with `map` over whole lists, and text is kept
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -17,6 +18,7 @@ from msgspec import Raw, Struct, field
 from leverbook.traces.raw import durations_to_ns, to_ns
 
 _NULL = Raw(b"null")
+_FIRST_SIZE = re.compile(rb"\[\s*(\d{1,9})\s*,")
 
 
 class Args(Struct, gc=False):
@@ -25,6 +27,10 @@ class Args(Struct, gc=False):
     types: Raw = field(name="Input type", default=_NULL)
     values: Raw = field(name="Concrete Inputs", default=_NULL)
     stack: Any = field(name="Call stack", default="")
+    sequence: Any = field(name="Sequence number", default=-1)
+    # ROCm's launches name their kernel.
+    kernel: str | None = None
+    grid: Raw = _NULL
     copied_bytes: Any = field(name="bytes", default=None)
     collective: Any = field(name="Collective name", default=None)
     elements_in: Any = field(name="In msg nelems", default=None)
@@ -94,6 +100,7 @@ class Columns:
         self.inputs = Codes()
         self.stacks = Codes()
         self.collectives = Codes(None)
+        self.launched = Codes(None)
         self.event_count = 0
         self.other_categories: Counter[str] = Counter()
         self._parts: defaultdict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
@@ -133,9 +140,14 @@ class Columns:
             join = b"\0".join
             keep("inputs", self.inputs.encode([join((a.dims, a.types, a.values)) for a in args]))
             keep("stack", self.stacks.encode([str(a.stack) for a in args]))
+            keep("sequence", _integers([a.sequence for a in args], _size))
         else:
             keep("correlation", _integers([a.correlation for a in args], _identifier))
-        if table != "calls":
+            kernels = [a.kernel for a in args] if table == "calls" else [s.name for s in spans]
+            keep("blocks", _blocks(kernels, args))
+        if table == "calls":
+            keep("kernel", self.launched.encode(kernels))
+        else:
             keep(
                 "collective",
                 self.collectives.encode([(a.collective and _details(a)) or None for a in args]),
@@ -155,6 +167,16 @@ class Columns:
         for column in ("allocated_bytes", "total_allocated", "total_reserved", "device_type"):
             values = _integers(list(map(attrgetter(column), args)), _size)
             self._parts["allocations", column].append(values)
+
+
+def _blocks(kernels: list[Any], args: list[Args]) -> np.ndarray:
+    """Return the thread blocks of the kernels over lists of tensors, whose size only they show."""
+    blocks = np.zeros(len(args), np.int32)
+    if wanted := {name for name in set(kernels) if "multi_tensor_apply" in str(name)}:
+        for row, name in enumerate(kernels):
+            if name in wanted and (found := _FIRST_SIZE.match(bytes(args[row].grid))):
+                blocks[row] = int(found[1])
+    return blocks
 
 
 def _details(args: Args) -> tuple[Any, ...]:

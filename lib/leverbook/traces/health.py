@@ -7,10 +7,11 @@ from collections import Counter
 import numpy as np
 
 from leverbook.traces.activity import analysis_window
+from leverbook.traces.devices import POOLED
 from leverbook.traces.intervals import Intervals, bounds, enclosing
 from leverbook.traces.link import GRAPH_LAUNCH, KERNEL_LAUNCH, launched_earlier
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, pick
-from leverbook.traces.steps import stale_events
+from leverbook.traces.steps import stale_events, step_warnings
 
 # With more than this share of the GPU's events lost, idle time means nothing.
 MAX_LOST_SHARE = 0.05
@@ -25,6 +26,16 @@ RECORD_ALONE = (
     "Record again over several steps, with torch.cuda.synchronize() before the profiler starts "
     "and no other process on the GPU."
 )
+_RECORD_CAPTURE = (
+    "To see its ops, profile the graph's capture with record_shapes=True, and put that trace in a "
+    "folder named capture_traces beside this one."
+)
+_NO_CAPTURE_FITS = (
+    "No one captured graph fits those kernels; put the capture of the same run and batch size, "
+    "and no other, in capture_traces."
+)
+# From this share of compute time, running side by side changes how the tables read.
+_NOTABLE_OVERLAP = 0.1
 COPY_AGAIN = "Copy the file again; or record again, with fewer steps, and let the export finish."
 
 _DAMAGE = {
@@ -66,6 +77,7 @@ def check_health(
         if is_cut:
             reason = _lost_with_the_end(trace) or reason
         warnings += _unattributed(trace) + _scope(trace)
+    warnings += step_warnings(trace)
     timed = [trace.gpu] if len(trace.gpu) else [trace.ops, trace.annotations, trace.calls]
     if not any(
         (table["end_ns"].to_numpy() > table["start_ns"].to_numpy()).any() for table in timed
@@ -200,11 +212,14 @@ def _unattributed(trace: Trace) -> list[str]:
     start, end = bounds(gpu)
     warnings = []
     replayed = pick(named(calls, GRAPH_LAUNCH), launch, 0) == 1
+    if trace.replayed:
+        replayed &= trace.replayed.site < 0
     if replayed.any():
         ns = int((end - start)[replayed].sum())
         warnings.append(
             f"{ns / NS_PER_MS:,.3f} ms of GPU work ({ns / max((end - start).sum(), 1):.0%}) ran "
-            "under a graph replay and has no op; it is classified by kernel name."
+            "under a graph replay and has no op; it is classified by kernel name. "
+            + (_NO_CAPTURE_FITS if trace.replayed else _RECORD_CAPTURE)
         )
     if len(calls) and (unlinked := int((ids <= 0).sum())):
         warnings.append(
@@ -223,6 +238,11 @@ def _unattributed(trace: Trace) -> list[str]:
     return warnings
 
 
+def _overlap(trace: Trace) -> float:
+    start, end = (times[is_kind(trace.gpu, "compute")] for times in bounds(trace.gpu))
+    return (end - start).sum() / max(Intervals.covering(start, end).total, 1) - 1
+
+
 def _scope(trace: Trace) -> list[str]:
     warnings = []
     if stale := int(stale_events(trace).sum()):
@@ -231,7 +251,13 @@ def _scope(trace: Trace) -> list[str]:
             "they are in the overall timeline, but not in the steps or the findings."
         )
     if (devices := len(trace.gpu["device"].cat.categories)) > 1:
-        warnings.append(f"{devices} GPUs are pooled: time is idle only when all of them are.")
+        warnings.append(f"{devices} {POOLED}")
+    elif (overlap := _overlap(trace)) > _NOTABLE_OVERLAP:
+        warnings.append(
+            f"Kernels run at the same time on several streams, so their lengths add up to "
+            f"{1 + overlap:.0%} of the compute time. Shares and the roofline divide that time "
+            "evenly among them; the times in ms are their whole lengths."
+        )
     if (trace.world_size or 1) > 1 and not is_kind(trace.gpu, "communication").any():
         warnings.append(
             f"The job has {trace.world_size:,} ranks, but no communication kernel was recognised; "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -88,6 +89,19 @@ def first_claim(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(start, covered_until), end)
 
 
+def shared_clock(start: np.ndarray, end: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a clock that runs at 1/n while n of the intervals are open.
+
+    Read at the two ends of one of them, it gives that one's even share of the time.
+    """
+    edges = np.concatenate([[0], start, end])
+    order = np.argsort(edges, kind="stable")
+    running = np.cumsum(np.repeat([0, 1, -1], [1, len(start), len(end)])[order])
+    edges = edges[order]
+    readings = np.append(0, np.cumsum(np.diff(edges) / np.maximum(running[:-1], 1)))
+    return lambda times: np.interp(times, edges, readings)
+
+
 def innermost(
     start: np.ndarray, end: np.ndarray, query_start: np.ndarray, query_end: np.ndarray
 ) -> np.ndarray:
@@ -122,6 +136,8 @@ def enclosing(
     `events` is sorted by thread, then start, longer first.
     """
     found = np.full(len(start), -1)
+    if events.empty:
+        return found
     threads = events["thread"].to_numpy()
     starts, ends = bounds(events)
     for one in np.unique(thread):

@@ -13,6 +13,8 @@ GRAPH_LAUNCH = r"GraphLaunch"
 ENQUEUES_WORK = rf"{KERNEL_LAUNCH}|Memcpy|Memset"
 # The GPU's clock and the host's can disagree by this much.
 CLOCK_SLACK_NS = 20_000
+# The same kernels on the same shapes differ in length by less than this share.
+_ALIKE = 0.25
 
 
 def link(trace: Trace) -> None:
@@ -49,10 +51,33 @@ def launched_earlier(trace: Trace) -> np.ndarray:
     return (launch < 0) & (ids > 0) & (ids < ids[launch >= 0].min())
 
 
+def repeated_events(trace: Trace) -> np.ndarray:
+    """Return, for each GPU event launched before the recording, the recorded one that repeats it.
+
+    Such events end a step that was not recorded. If a stream later runs the same kernels in the
+    same order, and about as long, they are the same work. The others get -1.
+    """
+    gpu, earlier = trace.gpu, launched_earlier(trace)
+    tracks, launch = gpu["track"].to_numpy(), gpu["launch"].to_numpy()
+    names, lengths = gpu["name"].array.codes.astype(np.int32), np.subtract(*bounds(gpu)[::-1])
+    repeats = np.full(len(gpu), -1)
+    for track in np.unique(tracks[earlier]):
+        before, later = (np.flatnonzero(m & (tracks == track)) for m in (earlier, launch >= 0))
+        at = names[later].tobytes().rfind(names[before].tobytes())
+        if at >= 0 and at % names.itemsize == 0:
+            same = later[at // names.itemsize :][: len(before)]
+            if np.abs(lengths[same] - lengths[before]).sum() <= _ALIKE * lengths[before].sum():
+                repeats[before] = same
+    return repeats
+
+
 def event_account(trace: Trace) -> pd.DataFrame:
     """Count every GPU event once, by how far it could be traced back."""
     launch, op = trace.gpu["launch"].to_numpy(), trace.gpu["op"].to_numpy()
     groups = {
+        "Replayed by a graph, and traced to an op in its capture": (
+            trace.replayed.site >= 0 if trace.replayed else np.zeros(len(op), bool)
+        ),
         "Replayed by a graph": pick(named(trace.calls, GRAPH_LAUNCH), launch, 0) == 1,
         "Traced to an op": op >= 0,
         "Launched outside any op": launch >= 0,

@@ -46,6 +46,11 @@ class Inputs:
     def values(self) -> list[Any]:
         return self._lists[2]
 
+    @property
+    def has_values(self) -> bool:
+        """Whether the arguments that are not tensors were recorded, as from PyTorch 2.1 on."""
+        return not self.raw.endswith(b"null")
+
     @cached_property
     def shape(self) -> str:
         """The tensors' sizes as people write them: `8944×1024, 1024×2816`."""
@@ -75,6 +80,15 @@ class Source:
     inferred_steps: bool = False
     # What is absent (launches, ops, shapes, loader, stacks, steps), and how to record it.
     lacks: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What a graph's capture says of each GPU event: a position in `sites` or -1, and its call."""
+
+    site: np.ndarray
+    call: np.ndarray
+    sites: list[Any]
 
 
 @dataclass
@@ -110,6 +124,7 @@ class Trace:
     source: Source = field(default_factory=Source)
     # FLOPs and bytes by kernel, from hardware counters or the compiler.
     measured: pd.DataFrame | None = field(default=None, repr=False)
+    replayed: Replayed | None = field(default=None, repr=False)
 
     @property
     def rank(self) -> int:
@@ -133,6 +148,19 @@ def names_at(events: pd.DataFrame, rows: np.ndarray, absent: str = "") -> np.nda
 def pick(values: Any, rows: Any, absent: int = -1) -> np.ndarray:
     """Index by rows in which -1 stands for none."""
     return np.append(np.asarray(values), absent)[rows]
+
+
+def groups_of(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the combinations of whole numbers from -1 up, and give each one's first row."""
+    group, room = np.zeros(len(keys[0]), np.int64), 1
+    for key in keys:
+        size = int(key.max(initial=0)) + 2
+        if room * size >= 2**62:
+            group, room = pd.factorize(group)[0], len(group)
+        group, room = group * size + key + 1, room * size
+    group = pd.factorize(group)[0]
+    # Groups are numbered as they first appear.
+    return group, np.flatnonzero(np.diff(np.maximum.accumulate(group), prepend=-1))
 
 
 def is_kind(events: pd.DataFrame, kind: str) -> np.ndarray:

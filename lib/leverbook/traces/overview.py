@@ -5,11 +5,14 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from leverbook.errors import InputError
+from leverbook.schema import suggest
 from leverbook.traces.activity import KINDS
 from leverbook.traces.recording import Recording
 from leverbook.traces.roofline import with_rates
 from leverbook.traces.summary import Summary
 
+PLACES = ("phase", "annotation", "module")
 TIMELINE_FIGURES = ("span", "busy", "compute", "exposed_comm", "exposed_memcpy", "idle")
 
 
@@ -76,14 +79,53 @@ def idle_table(recording: Recording) -> pd.DataFrame:
 def work_table(recording: Recording) -> pd.DataFrame:
     """Return time by category, op, shape and kernel."""
     keys = ["category", "op", "shape", "kernel"]
-    return _averaged(recording, "work", keys, ["gpu_ms", "calls", "kernel_ms", "launches"])
+    figures = ["gpu_ms", "calls", "kernel_ms", "launches", "shared_ms"]
+    return _averaged(recording, "work", keys, figures)
+
+
+def breakdown(recording: Recording, key: str) -> pd.DataFrame:
+    """Return the time of all work by `phase`, `annotation` or `module`, largest first.
+
+    `ms` is a mean over the ranks, for the whole trace. Work outside any has "" for its key.
+    """
+    if key not in PLACES:
+        raise InputError(f"Time cannot be broken down by '{key}'; {suggest(key, PLACES)}")
+    table = _averaged(recording, "work", [key], ["shared_ms", "launches"])
+    table = table.rename(columns={"shared_ms": "ms"})
+    return table.assign(share=table["ms"] / table["ms"].sum())
+
+
+def kernel_table(recording: Recording) -> pd.DataFrame:
+    """Return each kernel with its op, shape, module and phase, and how near its roofline it is."""
+    keys = ["kernel", "op", "shape", "module", "phase", "category", "family", "bound"]
+    if not recording.shown:
+        return pd.DataFrame(columns=[*keys, "ms", "share", "launches", "mean_us", "efficiency"])
+    work = stacked(recording.shown, "work")
+    work["least_ms"] = work["efficiency"] * work["shared_ms"]
+    figures = ["kernel_ms", "shared_ms", "launches", "least_ms"]
+    totals = work.groupby(keys, sort=False)[figures].sum(min_count=1) / len(recording.shown)
+    table = {
+        "ms": totals["kernel_ms"],
+        "share": totals["shared_ms"] / totals["shared_ms"].sum(),
+        "launches": totals["launches"],
+        "mean_us": totals["kernel_ms"] * 1e3 / totals["launches"].where(totals["launches"] > 0),
+        "efficiency": totals["least_ms"] / totals["shared_ms"],
+    }
+    return pd.DataFrame(table).sort_values("ms", ascending=False).reset_index()
+
+
+def modelled_share(recording: Recording) -> float | None:
+    """Return the fraction of compute-kernel time that has a FLOP or byte model, if any ran."""
+    ranks = [summary for summary in recording.shown if summary.modelled_share is not None]
+    weights = [s.work["kernel_ms"][s.work["kind"] == "compute"].sum() for s in ranks]
+    return float(np.average([s.modelled_share for s in ranks], weights=weights)) if ranks else None
 
 
 def work_by(work: pd.DataFrame, *keys: str) -> pd.DataFrame:
     """Total a work table by some of its keys, largest first.
 
     Kernels count their whole length. Ops count the union of a call's kernels, and leave
-    communication out.
+    communication out. A `share` divides time evenly among the kernels that run at once.
     """
     time, count = ("kernel_ms", "launches") if "kernel" in keys else ("gpu_ms", "calls")
     rows = (
@@ -92,7 +134,10 @@ def work_by(work: pd.DataFrame, *keys: str) -> pd.DataFrame:
     if "kernel" in keys:
         rows = rows[rows["kernel"] != ""]
     table = rows.groupby(list(keys), sort=False).agg(ms=(time, "sum"), calls=(count, "sum"))
-    table["share"] = table["ms"] / table["ms"].sum()
+    shared = rows.groupby(list(keys), sort=False)[
+        "shared_ms" if "shared_ms" in rows else time
+    ].sum()
+    table["share"] = shared / shared.sum()
     table["mean_us"] = table["ms"] * 1e3 / table["calls"].where(table["calls"] > 0)
     return table.sort_values("ms", ascending=False).reset_index()
 
@@ -109,12 +154,11 @@ def roofline_table(recording: Recording) -> pd.DataFrame:
         "bytes_per_call",
         "peak_tflops",
     ]
-    table = with_rates(
-        _averaged(recording, "roofline", keys, ["gpu_ms", "calls", "roofline_ms", "excess_ms"])
-    )
+    figures = ["gpu_ms", "calls", "shared_ms", "roofline_ms", "excess_ms"]
+    table = with_rates(_averaged(recording, "roofline", keys, figures))
     table.loc[table["bound"].isna(), ["roofline_ms", "excess_ms"]] = np.nan
     return _with_share(
-        recording, table.assign(efficiency=table["roofline_ms"] / table["gpu_ms"]), "excess_ms"
+        recording, table.assign(efficiency=table["roofline_ms"] / table["shared_ms"]), "excess_ms"
     )
 
 
@@ -146,18 +190,9 @@ def matrix_tflops(recording: Recording) -> float | None:
     """Return the matrix FLOP/s of one GPU over its steps; None unless nearly all are modelled."""
     rates = []
     for summary in recording.judged if recording.has_gpu else []:
-        work, modelled = summary.work, summary.roofline
-        modelled = modelled[modelled["family"].isin(["gemm", "convolution", "attention"])]
-        is_matrix = work["category"].isin(["GEMM", "Convolution", "Attention"])
-        # Work launched before the recording has no shapes, but it is not in the steps either.
-        counted = is_matrix & (work["step_ms"] > 0)
-        in_steps = work[counted].groupby(["op", "shape"])[["step_ms", "own_ms"]].sum()
-        known = modelled.assign(flops=modelled["flops_per_call"] * modelled["calls"].astype(float))
-        in_steps["flops"] = known.groupby(["op", "shape"])["flops"].sum()
-        if in_steps.empty or in_steps.dropna()["step_ms"].sum() < 0.95 * in_steps["step_ms"].sum():
+        if (flops := summary.matrix_flops()) is None:
             return None
-        flops = (in_steps["flops"] * in_steps["step_ms"] / in_steps["own_ms"]).sum()
-        rates.append(flops / (summary.step_ms or summary.window_ms) / 1e9)
+        rates.append(flops.sum() / (summary.step_ms or summary.window_ms) / 1e9)
     return float(np.mean(rates)) if rates else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,39 @@ import pandas as pd
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike
+from leverbook.traces.captures import (
+    CAPTURE_FOLDER,
+    MAX_CAPTURE_FILES,
+    capture_files,
+    join_captures,
+    replay_rows,
+)
 from leverbook.traces.columns import Codes, Columns, Event
 from leverbook.traces.health import check_health
 from leverbook.traces.link import link
-from leverbook.traces.model import WORK_KINDS, Device, Inputs, Trace
+from leverbook.traces.model import WORK_KINDS, Device, Inputs, Trace, pick
 from leverbook.traces.raw import NO_TIME, NotATrace, Scan, lost_times, overruns
 
-# Parts of the names of communication kernels: NCCL, RCCL, vLLM's, PyTorch's, DeepEP, MSCCL.
-COMM_KERNELS = ("nccl", "rccl", "cross_device_reduce", "multimem_all_", "deep_ep", "msccl")
+# Parts of the names of communication kernels: NCCL, RCCL, vLLM's, PyTorch's, DeepEP, MSCCL and
+# the libraries of symmetric memory.
+COMM_KERNELS = ("nccl", "rccl", "cross_device_reduce", "multimem_all_", "deep_ep", "dpsk::ep::")
+COMM_KERNELS += ("msccl", "nvshmem", "rocshmem", "quickreduce", "mori::")
+# Any other kernel that is named after a collective, short of its template's arguments.
+# Inductor's kernels are named after their neighbours too.
+_NAMED_AS_COLLECTIVE = (
+    r"^(?!triton_)(?:\(anonymous namespace\)|[^<(])*?"
+    r"(?<!warp)(?<!block)(?:all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)"
+)
 # Before 2022, ops and annotations shared a category.
 _LEGACY_OP = re.compile(r"::|Backward|^record_param_comms$")
 _SHARED_ANNOTATION = re.compile(
     r"ProfilerStep#|enumerate\(DataLoader\)|Optimizer\.\w+#|nccl:|gloo:"
 )
-_HOST_DETAILS = ("inputs", "stack", "collective")
-_GPU_DETAILS = ("correlation", "collective", "bytes")
-_CODED = ("name", "track", *_HOST_DETAILS)
+_HOST_DETAILS = ("inputs", "stack", "collective", "sequence")
+_GPU_DETAILS = ("correlation", "collective", "bytes", "blocks")
+_CALL_DETAILS = ("correlation", "kernel", "blocks")
+_CODED = ("name", "track", "inputs", "stack", "collective", "kernel", "blocks")
+_RANK_IN_NAME = r"rank[-_]?(\d+)"
 
 _Table = dict[str, np.ndarray]
 
@@ -38,8 +55,35 @@ def read_trace(path: PathLike, comm_kernels: Sequence[str] = ()) -> Trace:
     """Read a plain or gzipped trace, mending what can be mended and saying so in `.warnings`.
 
     A kernel whose name holds one of `comm_kernels`, in any case, also counts as communication.
+    Graph replays are joined to the captures in the folder `capture_traces` beside the file.
     """
-    file = Path(path)
+    trace, scan, columns = _read(Path(path), comm_kernels)
+    skipped: list[str] = []
+    if len(replay_rows(trace)):
+        join_captures(trace, _captures(trace, skipped))
+    check_health(trace, scan.damage, columns.event_count, columns.other_categories)
+    trace.warnings += [f"{trace.path.name}: {warning}" for warning in skipped]
+    return trace
+
+
+def _captures(trace: Trace, skipped: list[str]) -> Iterator[Trace]:
+    files = capture_files(trace.path)
+    mine = [f for f in files if re.findall(_RANK_IN_NAME, f.name)[:1] in ([], [str(trace.rank)])]
+    if len(files := mine or files) > MAX_CAPTURE_FILES:
+        skipped.append(
+            f"Only the first {MAX_CAPTURE_FILES} files in {CAPTURE_FOLDER} were read; "
+            "keep only the captures of the batch sizes that ran."
+        )
+    for file in files[:MAX_CAPTURE_FILES]:
+        try:
+            yield _read(file, ())[0]
+        except NotATrace:
+            continue
+        except InputError as refusal:
+            skipped.append(f"A capture was skipped. {refusal}")
+
+
+def _read(file: Path, comm_kernels: Sequence[str]) -> tuple[Trace, Scan[Event], Columns]:
     scan, columns = Scan(file, Event), Columns()
     for events in scan:
         columns.add(events)
@@ -74,9 +118,13 @@ def read_trace(path: PathLike, comm_kernels: Sequence[str] = ()) -> Trace:
         stacks=[_valid(stack) for stack in columns.stacks],
         collectives=list(columns.collectives),
     )
+    launched = pd.Index(["" if name is None else name for name in columns.launched], dtype=object)
+    codes, kernels = launched.factorize()
+    trace.calls["kernel"] = pd.Categorical.from_codes(codes[trace.calls["kernel"]], kernels)
     link(trace)
-    check_health(trace, scan.damage, columns.event_count, columns.other_categories)
-    return trace
+    # Some versions of ROCm give the grid with the launch, and others with the kernel.
+    gpu["blocks"] = np.maximum(gpu["blocks"], pick(trace.calls.pop("blocks"), gpu["launch"]))
+    return trace, scan, columns
 
 
 class _Tables:
@@ -97,7 +145,7 @@ class _Tables:
         recording = self._timed(self._take("recording", ()), Counter(), "")
         self._drop_overruns(recording, damage)
 
-        self.calls = self._timed(self._take("calls", ("correlation",)), damage, "host_time")
+        self.calls = self._timed(self._take("calls", _CALL_DETAILS), damage, "host_time")
         self.frames = self._timed(self._take("frames", ()), damage, "host_time")
         ops, legacy, notes = (
             self._timed(self._take(name, _HOST_DETAILS), damage, "host_time")
@@ -159,9 +207,8 @@ class _Tables:
     def gpu_frame(self, comm_kernels: Sequence[str]) -> pd.DataFrame:
         table = self.gpu
         order = np.lexsort((table["end"], table["start"]))
-        is_comm = self._matching(
-            table, re.compile("|".join(map(re.escape, comm_kernels)), re.I).search
-        )
+        patterns = [*map(re.escape, comm_kernels), _NAMED_AS_COLLECTIVE]
+        is_comm = self._matching(table, re.compile("|".join(patterns), re.I).search)
         category = table.pop("category")
         kind = np.select([(category == 0) & is_comm, category == 1], [1, 2], 0)
         devices = np.array([pid for pid, _ in self._tracks], object)

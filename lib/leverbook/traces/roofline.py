@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from leverbook.hardware import Gpu, identify_gpu
-from leverbook.traces.costs import MODELS, Cost, op_cost
+from leverbook.traces.costs import FAMILIES, Call, Cost, OwnModel, call_cost, models_of, stated_cost
 from leverbook.traces.model import Device, Trace
 
-_MATRIX_FAMILIES = ("gemm", "convolution", "attention")
 # NVIDIA runs fp32 on tensor cores only when allowed to, and the kernel's name shows it.
 _TF32_KERNEL = re.compile(r"tf32|s1688|tensorop", re.I)
+# A library's op that seems to beat the device's peak by this much was misread, or only wraps
+# the op that does the work.
+_IMPOSSIBLE_RATIO = 1.1
 _COLUMNS = {
     **dict.fromkeys(["op", "shape", "family", "dtype", "bound"], "str"),
     **dict.fromkeys(["calls", "flops_per_call", "bytes_per_call"], "int64"),
-    **dict.fromkeys(["gpu_ms", "peak_tflops", "roofline_ms", "excess_ms"], "float64"),
+    **dict.fromkeys(["gpu_ms", "shared_ms", "peak_tflops", "roofline_ms", "excess_ms"], "float64"),
+}
+_OF_EACH_ROW = {
+    **dict.fromkeys(["family", "dtype", "bound"], ""),
+    **dict.fromkeys(["flops_per_call", "bytes_per_call", "efficiency"], np.nan),
 }
 
 
@@ -29,51 +38,74 @@ def peak_of(device: Device) -> Gpu | None:
 
 
 def roofline(
-    trace: Trace, work: pd.DataFrame, gpu: Gpu | None
-) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """Return a row for each modelled op and shape.
+    trace: Trace,
+    work: pd.DataFrame,
+    calls: Sequence[Call],
+    gpu: Gpu | None,
+    op_models: Sequence[OwnModel] = (),
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a row for each modelled op and shape, and the model of each row of `work`.
 
-    Also return, for `compute` and `memory_bandwidth`, the fraction of each row of `work` that is
-    beyond the roofline on that side. Without a peak there are rates, but no roofline.
+    `calls` holds the call of each row. Without a peak there are rates, but no roofline.
     """
-    calls: dict[tuple[str, int], list[int]] = {}
-    for row, key in enumerate(zip(work["op"].tolist(), work["inputs"].tolist(), strict=True)):
-        if key[0] in MODELS and key[1] >= 0:
-            calls.setdefault(key, []).append(row)
-    is_compute = (work["kind"] == "compute").to_numpy()
-    gpu_ms, counts, own_ms = (work[column].to_numpy() for column in ("gpu_ms", "calls", "own_ms"))
-    kernels = work["kernel"].tolist()
-    excess = {side: np.zeros(len(work)) for side in ("compute", "memory_bandwidth")}
-    records = []
-    for (name, inputs), rows in calls.items():
-        cost = op_cost(name, trace.inputs[inputs])
-        # An op that copies is judged under `transfer`.
-        if cost is None or not is_compute[rows].all() or not (taken_ms := gpu_ms[rows].sum()):
+
+    @cache
+    def own_models(name: str) -> list[tuple[str, OwnModel]]:
+        return [(model.family, model) for model in op_models if model.fits(name)]
+
+    kernels, kinds = work["kernel"].tolist(), work["kind"].tolist()
+    figures = {c: work[c].tolist() for c in ("gpu_ms", "shared_ms", "own_ms", "calls", "blocks")}
+    rows_of: dict[Call, list[int]] = {}
+    for row, (call, kernel) in enumerate(zip(calls, kernels, strict=True)):
+        if not own_models(call.name) and own_models(kernel):
+            call, figures["calls"][row] = Call(kernel, call.inputs), int(work["launches"].iloc[row])
+        if kinds[row] != "communication" and (own_models(call.name) or _has_model(call)):
+            rows_of.setdefault(call, []).append(row)
+
+    device, records, record_of = peak_of(trace.device), [], np.full(len(work), -1)
+    for call, all_rows in rows_of.items():
+        # What an op copies is judged under `transfer`.
+        rows = [row for row in all_rows if kinds[row] == "compute"]
+        totals = {name: sum(column[row] for row in rows) for name, column in figures.items()}
+        count = totals["calls"] = sum(figures["calls"][row] for row in all_rows)
+        if not (count and totals["gpu_ms"] and totals["shared_ms"]):
             continue
-        count = int(counts[rows].sum())
-        record: dict[str, Any] = {
-            "op": name,
-            "shape": trace.inputs[inputs].shape,
-            "family": cost.family,
-        }
-        record |= {"dtype": cost.dtype, "calls": count, "gpu_ms": taken_ms}
+        launched = "\n".join(dict.fromkeys(kernels[row] for row in rows))
+        whole = replace(call, kernels=launched, blocks=totals.pop("blocks") / count)
+        cost = call_cost(whole, own_models(call.name))
+        if cost is None or _is_impossible(call, cost, totals["gpu_ms"] / count, device):
+            continue
+        record: dict[str, Any] = {"op": call.name, "shape": call.inputs.shape, **totals}
+        record |= {"family": cost.family, "dtype": cost.dtype}
         record |= {"flops_per_call": cost.flops, "bytes_per_call": cost.bytes}
-        on_tf32 = any(_TF32_KERNEL.search(kernels[row]) for row in rows)
-        if gpu and (limit := _limit(cost, gpu, on_tf32)):
-            bound, peak_tflops, call_ms = limit
-            excess[bound][rows] = beyond = max(0.0, 1 - count * call_ms / taken_ms)
-            record |= {"bound": bound, "peak_tflops": peak_tflops, "roofline_ms": count * call_ms}
-            record["excess_ms"] = beyond * own_ms[rows].sum()
+        is_copy = len(rows) < len(all_rows) and call.name == "aten::copy_"
+        if gpu and not is_copy and (limit := _limit(cost, gpu, launched)):
+            record["bound"], record["peak_tflops"], call_ms = limit
+            record["roofline_ms"] = count * call_ms
+            record["efficiency"] = count * call_ms / totals["shared_ms"]
+            record["excess_ms"] = max(0.0, 1 - record["efficiency"]) * totals["own_ms"]
+        record_of[rows] = len(records)
         records.append(record)
-    table = pd.DataFrame(
-        {
-            c: pd.array([r.get(c) for r in records], t)
-            if t == "str"
-            else np.array([r.get(c) for r in records], t)
-            for c, t in _COLUMNS.items()
-        }
-    )
-    return with_rates(table), excess
+
+    table = pd.DataFrame({c: _column([r.get(c) for r in records], t) for c, t in _COLUMNS.items()})
+    of_rows = {
+        name: _column(
+            [r.get(name, absent) for r in [*records, {}]], "str" if absent == "" else "f8"
+        )[record_of]
+        for name, absent in _OF_EACH_ROW.items()
+    }
+    # A call's FLOPs are spread over its kernels by their time.
+    rate = np.append(table["flops_per_call"] * table["calls"].astype(float) / table["shared_ms"], 0)
+    of_rows["flops"] = rate[record_of] * work["shared_ms"].to_numpy()
+    return with_rates(table), pd.DataFrame(of_rows)
+
+
+def _column(values: list[Any], dtype: str) -> Any:
+    return pd.array(values, dtype) if dtype == "str" else np.array(values, dtype)
+
+
+def _has_model(call: Call) -> bool:
+    return bool(models_of(call.name, call.inputs.has_values) or stated_cost(call.inputs))
 
 
 def with_rates(table: pd.DataFrame) -> pd.DataFrame:
@@ -85,15 +117,34 @@ def with_rates(table: pd.DataFrame) -> pd.DataFrame:
     ).sort_values("gpu_ms", ascending=False, ignore_index=True)
 
 
-def _limit(cost: Cost, gpu: Gpu, on_tf32: bool) -> tuple[str, float | None, float] | None:
+def _is_impossible(call: Call, cost: Cost, call_ms: float, device: Gpu | None) -> bool:
+    is_exact = call.name.startswith("aten::") or cost.family.startswith("custom")
+    if (
+        is_exact
+        or stated_cost(call.inputs)
+        or not device
+        or not (peak := device.matrix_tflops.get(cost.dtype))
+    ):
+        return False
+    # A fused layer may quantize its input, and so compute in a faster type than it was given.
+    peak = max(device.matrix_tflops.values()) if cost.family == "grouped_gemm" else peak
+    return cost.flops / call_ms / 1e9 > _IMPOSSIBLE_RATIO * peak
+
+
+def _limit(cost: Cost, gpu: Gpu, kernels: str) -> tuple[str, float | None, float] | None:
     """Return the side that bounds an op, its compute peak, and the least time for one call."""
     memory_ms = cost.bytes / gpu.attainable_tb_per_s / 1e9
-    if cost.family not in _MATRIX_FAMILIES:
+    dtype = cost.dtype
+    if FAMILIES[cost.family].is_matrix:
+        if dtype == "fp32" and "tf32" in gpu.matrix_tflops and _TF32_KERNEL.search(kernels):
+            dtype = "tf32"
+        peak = gpu.matrix_tflops.get(dtype) or gpu.vector_tflops.get(dtype)
+    elif cost.family == "custom" and cost.flops:
+        dtype = "fp64" if dtype == "fp64" else "fp32"
+        peak = gpu.vector_tflops.get(dtype) or gpu.matrix_tflops.get(dtype)
+    else:
         return "memory_bandwidth", None, memory_ms
-    dtype = (
-        "tf32" if cost.dtype == "fp32" and on_tf32 and "tf32" in gpu.matrix_tflops else cost.dtype
-    )
-    if not (peak := gpu.matrix_tflops.get(dtype) or gpu.vector_tflops.get(dtype)):
+    if not peak:
         return None
     compute_ms = cost.flops / (peak * gpu.attainable_share(dtype)) / 1e9
     side = "compute" if compute_ms >= memory_ms else "memory_bandwidth"

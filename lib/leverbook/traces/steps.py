@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from leverbook.traces.intervals import bounds
+from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import launched_earlier
 from leverbook.traces.model import NS_PER_MS, Trace, named, names_at, pick
 
@@ -17,9 +17,10 @@ from leverbook.traces.model import NS_PER_MS, Trace, named, names_at, pick
 WARM_UP_RATIO = 1.5
 # A last step this much shorter than the others is the profiler stopping, not a step.
 STUB_RATIO = 0.1
+OPTIMIZER_STEP = r"^Optimizer\.step#|^leverbook::optimizer"
 
 
-def host_steps(trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def step_marks(trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the number, start and end of each `ProfilerStep`, in order of time."""
     rows = np.flatnonzero(named(trace.annotations, r"^ProfilerStep#\d{1,18}$"))
     start, end = (times[rows] for times in bounds(trace.annotations))
@@ -28,6 +29,70 @@ def host_steps(trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     )
     order = np.argsort(start, kind="stable")
     return numbers[order], start[order], end[order]
+
+
+def host_steps(trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same for each update of the model: micro-batches with marks of their own are joined."""
+    numbers, start, end = step_marks(trace)
+    updates = _updating_marks(trace, start, end)
+    if (count := _micro_batches(numbers, updates)) == 1:
+        return numbers, start, end
+    last = updates[updates >= count - 1]
+    last = last[numbers[last] - numbers[last - count + 1] == count - 1]
+    return numbers[last], start[last - count + 1], end[last]
+
+
+def _updating_marks(trace: Trace, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    times = np.sort(bounds(trace.annotations)[0][named(trace.annotations, OPTIMIZER_STEP)])
+    return np.flatnonzero(np.searchsorted(times, end) > np.searchsorted(times, start))
+
+
+def _micro_batches(numbers: np.ndarray, updates: np.ndarray) -> int:
+    """Return how many marks each update takes, if that is the same throughout."""
+    apart = np.diff(updates)[np.diff(numbers[updates]) == np.diff(updates)]
+    return int(apart[0]) if len(apart) and (apart == apart[0]).all() else 1
+
+
+def _cycle_starts(numbers: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Return the marks before which steps went unrecorded, as between a schedule's cycles."""
+    is_apart = start[1:] - end[:-1] > (end - start)[:-1] / 100
+    return np.flatnonzero((np.diff(numbers) != 1) & is_apart) + 1
+
+
+def unrecorded_time(trace: Trace) -> Intervals:
+    """Return the GPU's gaps between the cycles of a file that holds several."""
+    numbers, start, end = step_marks(trace)
+    resumed = start[_cycle_starts(numbers, start, end)]
+    if not len(resumed):
+        return Intervals.covering([], [])
+    busy = Intervals.of(trace.gpu)
+    after = np.searchsorted(busy.end, resumed)
+    after = after[(after > 0) & (after < len(busy.start))]
+    return Intervals.covering(busy.end[after - 1], busy.start[after])
+
+
+def step_warnings(trace: Trace) -> list[str]:
+    """Say where the profiler's steps are not the model's."""
+    numbers, start, end = step_marks(trace)
+    updates, warnings = _updating_marks(trace, start, end), []
+    if (count := _micro_batches(numbers, updates)) > 1:
+        warnings.append(
+            f"The optimizer steps once in {count} profiler steps, as with gradient accumulation, "
+            f"so {count} micro-batches count as one step."
+        )
+    # The last mark may be the profiler's stop, and no step.
+    elif 0 < len(updates) < len(numbers) - (updates[-1:] != len(numbers) - 1).sum():
+        warnings.append(
+            f"The optimizer steps in only {len(updates)} of {len(numbers)} profiler steps. With "
+            "gradient accumulation, the step time is that of a micro-batch: call profiler.step() "
+            "once for each update."
+        )
+    if cycles := len(_cycle_starts(numbers, start, end)):
+        warnings.append(
+            f"The file holds {cycles + 1} profiler cycles. The time between them was not recorded, "
+            "and counts only in the overall timeline."
+        )
+    return warnings
 
 
 def step_index(trace: Trace, host_times: np.ndarray) -> np.ndarray:
@@ -40,12 +105,15 @@ def step_index(trace: Trace, host_times: np.ndarray) -> np.ndarray:
 
 def gpu_step_index(trace: Trace) -> np.ndarray:
     """Return the position of the step that launched each GPU event, or -1."""
+    if trace.source.inferred_steps and "launches" in trace.source.lacks:
+        # Such steps are marked in the GPU's own time.
+        return step_index(trace, bounds(trace.gpu)[0])
     return pick(step_index(trace, bounds(trace.calls)[0]), trace.gpu["launch"].to_numpy())
 
 
 def stale_events(trace: Trace) -> np.ndarray:
     """Mark GPU work that ended over a step's length before the first step: old ROCm keeps it."""
-    _, start, end = host_steps(trace)
+    _, start, end = step_marks(trace)
     gpu_end = bounds(trace.gpu)[1]
     stale = gpu_end < start[0] - (end - start).mean() if len(start) else gpu_end < 0
     return stale & ~stale.all()
@@ -65,6 +133,7 @@ def find_steps(trace: Trace) -> pd.DataFrame:
         role[np.bincount(owner[owner >= 0], minlength=len(numbers)) == 0] = "no GPU work"
         if not has_predecessor and (role == "steady").sum() > 1:
             role[np.argmax(role == "steady")] = "lead-in"
+        start = _after_breaks(trace, start, end, role)
     elif len(numbers) and (bounds(trace.gpu)[1] - end[-1] > (end[-1] - start[0]) / 4).any():
         # With no links, the host's steps stand in only if the GPU kept up with them.
         role[:] = "not linked to GPU work"
@@ -81,6 +150,17 @@ def find_steps(trace: Trace) -> pd.DataFrame:
             "end_ns": end,
         }
     )
+
+
+def _after_breaks(trace: Trace, start: np.ndarray, end: np.ndarray, role: np.ndarray) -> np.ndarray:
+    """Return the steps' starts, where the first of each later cycle starts with its own work."""
+    start, resumed = start.copy(), unrecorded_time(trace).end
+    for time, step in zip(resumed, np.searchsorted(end, resumed, side="right"), strict=True):
+        if step < len(start):
+            start[step] = max(start[step], time)
+            if role[step] == "steady" and (role == "steady").sum() > 1:
+                role[step] = "lead-in"
+    return start
 
 
 def _gpu_windows(

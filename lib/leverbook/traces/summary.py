@@ -9,20 +9,24 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from leverbook.errors import InputError
 from leverbook.files import PathLike
 from leverbook.hardware import Gpu
 from leverbook.traces import cache
 from leverbook.traces.activity import KINDS, analysis_window, divide_time, time_by_kind
+from leverbook.traces.captures import capture_files
 from leverbook.traces.collectives import find_collectives
+from leverbook.traces.costs import MATRIX_FAMILIES, OwnModel
 from leverbook.traces.critical import critical_path
+from leverbook.traces.devices import split_by_gpu
 from leverbook.traces.idle_causes import find_idle_causes
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.link import ENQUEUES_WORK, event_account
 from leverbook.traces.memory import memory_timeline
 from leverbook.traces.model import NS_PER_MS, Device, Source, Trace, is_kind, named
-from leverbook.traces.ops import by_op, group_work, host_work_table, work_table
-from leverbook.traces.profilers import read_trace
-from leverbook.traces.roofline import peak_of, roofline
+from leverbook.traces.ops import Work, by_op, find_work
+from leverbook.traces.profilers import read_traces
+from leverbook.traces.roofline import peak_of
 from leverbook.traces.steps import find_steps
 from leverbook.traces.timeline import gpu_timeline
 
@@ -73,49 +77,137 @@ class Summary:
     source: Source = field(default_factory=Source)
     measured: pd.DataFrame | None = field(default=None, repr=False)
 
+    # The fraction of the compute kernels' time that has a model; None without a GPU.
+    modelled_share: float | None = None
+    # What the summary was made with.
+    comm_kernels: tuple[str, ...] = field(default=(), repr=False)
+    op_models: tuple[OwnModel, ...] = field(default=(), repr=False)
+
     def load(self, comm_kernels: Sequence[str] = ()) -> Trace:
         """Return the trace that this summarizes, which may be one of several in its file."""
-        return load_trace(self.path, comm_kernels, self.source.gpu_id)
+        return load_trace(self.path, comm_kernels or self.comm_kernels, self.source.gpu_id)
+
+    def load_work(self) -> tuple[Trace, Work]:
+        """Return the trace, and its work event by event, exactly as they were summarized."""
+        trace = self.load()
+        return trace, _work_of(trace, self.peak, self.op_models)
+
+    def matrix_flops(self) -> pd.Series | None:
+        """Return a steady step's matrix FLOPs by type; None unless nearly all have a model.
+
+        Without steps, they are those of the whole trace.
+        """
+        # Work launched before the recording has no shapes, but it is not in the steps either.
+        work = self.work[self.work["step_ms"] > 0]
+        has_model = work["family"].isin(MATRIX_FAMILIES)
+        unknown = work["category"].isin(["GEMM", "Convolution", "Attention"]) & ~has_model
+        known_ms, unknown_ms = (work["step_ms"][rows].sum() for rows in (has_model, unknown))
+        if not known_ms or (self.timeline is not None and unknown_ms > known_ms / 19):
+            return None
+        known = work[has_model]
+        flops = known["flops"] * known["step_ms"] / known["shared_ms"]
+        return flops.groupby(known["dtype"]).sum().sort_values(ascending=False)
 
     @property
     def ops(self) -> pd.DataFrame:
         return by_op(self.work)
 
 
-def summarize(path: PathLike, comm_kernels: Sequence[str] = (), gpu: Gpu | None = None) -> Summary:
+def summarize(
+    path: PathLike,
+    comm_kernels: Sequence[str] = (),
+    gpu: Gpu | None = None,
+    op_models: Sequence[OwnModel] = (),
+) -> Summary:
     """Return every table of one trace, from the cache if the file has not changed.
 
-    `gpu` gives the peaks to use in place of those of the device that the trace names.
+    `gpu` gives the peaks to use in place of those of the device that the trace names, and
+    `op_models` are the user's own, from `read_op_models`.
     """
-    file = Path(path)
-    identity = cache.identity(file)
-    return cache.cached(
-        identity,
-        f"summary {(comm_kernels and list(comm_kernels)) or ''} {gpu}",
-        lambda: summarize_trace(_load(file, identity, comm_kernels), gpu),
-    )
+    return _summaries(Path(path), _names(comm_kernels), gpu, tuple(op_models), by_gpu=False)[0]
+
+
+def summarize_gpus(
+    path: PathLike,
+    comm_kernels: Sequence[str] = (),
+    gpu: Gpu | None = None,
+    op_models: Sequence[OwnModel] = (),
+) -> list[Summary]:
+    """As `summarize`, with a summary for each GPU that did work."""
+    return _summaries(Path(path), _names(comm_kernels), gpu, tuple(op_models), by_gpu=True)
 
 
 def load_trace(
     path: PathLike, comm_kernels: Sequence[str] = (), gpu_id: str | None = None
 ) -> Trace:
-    """As `read_trace`, through the cache."""
-    return _load(Path(path), cache.identity(Path(path)), comm_kernels, gpu_id)
+    """As `read_trace`, through the cache. The trace may be shared, so do not change it."""
+    traces = _load(Path(path), _identity(Path(path)), _names(comm_kernels))
+    if gpu_id is None:
+        return traces[0]
+    for trace in (part for whole in traces for part in split_by_gpu(whole)):
+        if trace.source.gpu_id == gpu_id:
+            return trace
+    raise InputError(f"{path}: has no work on GPU {gpu_id} any more; analyze it again.")
 
 
-def _load(
-    file: Path, identity: str | None, comm_kernels: Sequence[str], gpu_id: str | None = None
-) -> Trace:
-    if identity and file.stat().st_size < _CACHE_TRACE_FROM_BYTES:
-        identity = None
-    return cache.cached(
-        identity,
-        f"trace {list(comm_kernels)} {gpu_id}",
-        lambda: read_trace(file, comm_kernels, gpu_id),
-    )
+def _names(comm_kernels: Sequence[str]) -> tuple[str, ...]:
+    return (comm_kernels,) if isinstance(comm_kernels, str) else tuple(comm_kernels)
 
 
-def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
+def _identity(file: Path) -> str | None:
+    captures = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in capture_files(file)
+    ]
+    return (identity := cache.identity(file)) and f"{identity} {captures}"
+
+
+def _summaries(
+    file: Path,
+    comm_kernels: tuple[str, ...],
+    gpu: Gpu | None,
+    op_models: tuple[OwnModel, ...],
+    by_gpu: bool,
+) -> list[Summary]:
+    def compute() -> list[Summary]:
+        traces = _load(file, identity, comm_kernels)
+        parts = [p for whole in traces for p in split_by_gpu(whole)] if by_gpu else traces[:1]
+        summaries = [summarize_trace(trace, gpu, op_models) for trace in parts]
+        for summary in summaries:
+            summary.comm_kernels = comm_kernels
+        return summaries
+
+    identity = _identity(file)
+    return cache.cached(identity, f"summary {comm_kernels} {gpu} {op_models} {by_gpu}", compute)
+
+
+# The last file that was read, and the last work that was found: the patterns ask for both again.
+_last_traces: dict[tuple[str | None, tuple[str, ...]], list[Trace]] = {}
+_last_work: list[tuple[Trace, str, Work]] = []
+
+
+def _load(file: Path, identity: str | None, comm_kernels: tuple[str, ...]) -> list[Trace]:
+    if identity is None or (identity, comm_kernels) not in _last_traces:
+        _last_traces.clear()
+        _last_work.clear()
+        is_small = identity and file.stat().st_size < _CACHE_TRACE_FROM_BYTES
+        _last_traces[identity, comm_kernels] = cache.cached(
+            None if is_small else identity,
+            f"traces {comm_kernels}",
+            lambda: read_traces(file, comm_kernels),
+        )
+    return _last_traces[identity, comm_kernels]
+
+
+def _work_of(trace: Trace, peak: Gpu | None, op_models: Sequence[OwnModel]) -> Work:
+    key = f"{peak} {op_models}"
+    if not (_last_work and _last_work[0][0] is trace and _last_work[0][1] == key):
+        _last_work[:] = [(trace, key, find_work(trace, peak, op_models))]
+    return _last_work[0][2]
+
+
+def summarize_trace(
+    trace: Trace, gpu: Gpu | None = None, op_models: tuple[OwnModel, ...] = ()
+) -> Summary:
     steps = find_steps(trace)
     window = analysis_window(trace)
     begin, end = int(window.start[0]), int(window.end[-1])
@@ -124,17 +216,10 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
     everything = divide_time(trace, window | Intervals.of(steps))
     activity = _clipped(everything, window)
     is_steady = steps["role"].to_numpy() == "steady"
-    steady = _clipped(everything, Intervals.of(steps, is_steady)) if is_steady.any() else activity
-
-    if trace.gpu.empty:
-        work, group = host_work_table(trace, activity)
-    else:
-        grouped = group_work(trace)
-        work, group = work_table(trace, grouped), grouped["group"].to_numpy()
-    work["own_ms"] = _compute_ms(activity, group, len(work))
-    work["step_ms"] = _compute_ms(steady, group, len(work)) / max(is_steady.sum(), 1)
     peak = None if trace.gpu.empty else gpu or peak_of(trace.device)
-    modelled, excess = roofline(trace, work, peak)
+    work = _work_of(trace, peak, op_models)
+    table = work.table
+    excess = {side: work.excess(side) for side in ("compute", "memory_bandwidth")}
 
     per_step = time_by_kind(everything, step_start, step_end)
     totals = time_by_kind(activity, np.array([begin]), np.array([end]))
@@ -148,32 +233,34 @@ def summarize_trace(trace: Trace, gpu: Gpu | None = None) -> Summary:
         peak=peak,
         is_synthetic=trace.is_synthetic,
         has_host_ops=not (trace.ops.empty and trace.annotations.empty),
-        warnings=trace.warnings,
+        warnings=list(trace.warnings),
         withheld=trace.withheld,
         origin_ns=trace.origin_ns,
         window_ms=window.total / NS_PER_MS,
         step_ms=float(steps["step_ms"][is_steady].mean()) if is_steady.any() else None,
         timeline=gpu_timeline(trace),
         time_ms={kind: float(ns[0]) / NS_PER_MS for kind, ns in totals.items()},
-        excess_ms={side: float(part @ work["own_ms"].to_numpy()) for side, part in excess.items()},
+        excess_ms={side: float(part @ table["own_ms"].to_numpy()) for side, part in excess.items()},
         launches=_launch_figures(trace),
         steps=pd.concat([steps, pd.DataFrame({k: per_step[k] / NS_PER_MS for k in KINDS})], axis=1),
         strip=_strip(activity, begin, end),
         idle=find_idle_causes(trace, activity),
         behind_syncs=_behind_syncs(trace, activity, window),
-        work=work.drop(columns="inputs")[
-            work["gpu_ms"].to_numpy() + work["launches"].to_numpy() > 0
+        work=table.drop(columns="inputs")[
+            table["gpu_ms"].to_numpy() + table["launches"].to_numpy() > 0
         ],
-        roofline=modelled,
+        roofline=work.roofline,
         collectives=find_collectives(trace, activity),
         exposed_comm=Intervals.of(activity, is_kind(activity, "communication")),
         critical_path=critical_path(
-            trace, steps, {side: part[group] for side, part in excess.items()}
+            trace, steps, {side: part[work.group] for side, part in excess.items()}
         ),
         memory=memory_timeline(trace),
         events=event_account(trace),
         source=trace.source,
         measured=trace.measured,
+        modelled_share=work.modelled_share,
+        op_models=op_models,
     )
 
 
@@ -188,13 +275,6 @@ def _clipped(activity: pd.DataFrame, window: Intervals) -> pd.DataFrame:
     start, end, rows = window.clip(*bounds(activity))
     kind, row = activity["kind"].array[rows], activity["row"].to_numpy()[rows]
     return pd.DataFrame({"start_ns": start, "end_ns": end, "kind": kind, "row": row})
-
-
-def _compute_ms(activity: pd.DataFrame, group: np.ndarray, groups: int) -> np.ndarray:
-    computing = is_kind(activity, "compute")
-    start, end = bounds(activity)
-    rows = activity["row"].to_numpy()[computing]
-    return np.bincount(group[rows], (end - start)[computing], groups) / NS_PER_MS
 
 
 def _strip(activity: pd.DataFrame, begin: int, end: int) -> pd.DataFrame:

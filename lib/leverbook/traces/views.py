@@ -10,13 +10,14 @@ import pandas as pd
 from leverbook.errors import InputError
 from leverbook.traces.activity import IDLE_KINDS, KINDS, analysis_window, divide_time
 from leverbook.traces.intervals import Intervals, bounds, first_claim
-from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, names_at
-from leverbook.traces.ops import group_work, host_work_table, work_table
+from leverbook.traces.model import NS_PER_MS, Trace, groups_of, named, names_at
+from leverbook.traces.ops import find_work
 from leverbook.traces.steps import find_steps
 
 MAX_BARS = 3000
 MAX_LANES = 12
 _NAME_CHARS = 200
+_WORK_KEYS = ["category", "op", "shape", "kernel"]
 _BAR_COLUMNS = ["lane", "kind", "name", "start_ms", "end_ms", "events"]
 
 
@@ -45,23 +46,16 @@ class TraceViews:
     @cached_property
     def _work(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The groups of like work, and a row for each event with what it adds to its group."""
-        trace = self._trace
-        if not trace.gpu.empty:
-            events = group_work(trace)
-            start, end = bounds(trace.gpu)
-            figures = {"gpu_ms": events["call_ns"] / NS_PER_MS, "calls": events["opens_call"]}
+        trace, work = self._trace, find_work(self._trace)
+        start, end = bounds(trace.ops if trace.gpu.empty else trace.gpu)
+        figures = {"gpu_ms": work.call_ns / NS_PER_MS, "calls": work.opens_call}
+        if trace.gpu.empty:
+            figures |= {"kernel_ms": figures["gpu_ms"], "launches": 0}
+        else:
             figures |= {"kernel_ms": (end - start) / NS_PER_MS, "launches": 1}
-            return work_table(trace, events), pd.DataFrame(
-                {"group": events["group"], "at": start, **figures}
-            )
-        groups, group = host_work_table(trace, self._activity)
-        pieces = self._activity[is_kind(self._activity, "compute")]
-        own_ms = (
-            np.bincount(pieces["row"], pieces["end_ns"] - pieces["start_ns"], len(group))
-            / NS_PER_MS
-        )
-        figures = {"gpu_ms": own_ms, "calls": 1, "kernel_ms": own_ms, "launches": 0}
-        return groups, pd.DataFrame({"group": group, "at": bounds(trace.ops)[0], **figures})
+        group, example = groups_of(*(pd.factorize(work.table[key])[0] for key in _WORK_KEYS))
+        groups = work.table[_WORK_KEYS].iloc[example].reset_index(drop=True)
+        return groups, pd.DataFrame({"group": group[work.group], "at": start, **figures})
 
     def work(self, step: int | None = None) -> pd.DataFrame:
         """Return time by category, op, shape and kernel, for the work that starts in a step."""
@@ -69,7 +63,7 @@ class TraceViews:
         if step is not None:
             events = events[events["at"].between(*self._window(step), inclusive="left")]
         totals = events.drop(columns="at").groupby("group").sum()
-        return groups[["category", "op", "shape", "kernel"]].join(totals, how="inner")
+        return groups.join(totals, how="inner")
 
     def timeline(self, start_ms: float, end_ms: float) -> pd.DataFrame:
         """Return bars for the host, each stream and the idle causes between two times.

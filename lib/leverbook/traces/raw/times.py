@@ -14,6 +14,7 @@ _MAX_NS = 2**62
 _DAY_NS = 86_400 * 10**9
 # Real streams overlap by a few microseconds.
 _OVERLAP_TOLERANCE_NS = 1_000_000
+_STAMP_NS = 500
 _AFTER_RECORDING_NS = 500_000_000
 
 
@@ -98,7 +99,10 @@ def overruns(
     order = np.lexsort((end, start, stream))
     for rows in np.split(order, np.flatnonzero(np.diff(stream[order])) + 1):
         this, following = rows[:-1], rows[1:]
-        first_later_end = np.minimum.accumulate(end[following][::-1])[::-1]
+        # An event of no length is only a stamp, which may well fall inside a sound kernel.
+        is_stamp = end[following] - start[following] < _STAMP_NS
+        later_end = np.where(is_stamp, _MAX_NS, end[following])
+        first_later_end = np.minimum.accumulate(later_end[::-1])[::-1]
         overrun = end[this] - first_later_end
         is_far = overrun > np.maximum(_OVERLAP_TOLERANCE_NS, (end[this] - start[this]) // 2)
         # The branches of one graph do run side by side, but not for a hundred times as long.
