@@ -19,7 +19,7 @@ def second_count(name, family, inputs):
     """FLOPs and bytes as the recheck counts them, from a device that does one of each a ns."""
     op = Op.of(name, b"[%b]" % inputs.raw.replace(b"\0", b","))
     peak = {"tflops": {"fp32": 1e-3, "bf16": 1e-3}, "tb_per_s": 1e-3}
-    return pytest.approx(tuple(least_ns(op, family, peak, False).values()))
+    return pytest.approx(tuple(least_ns(op, family, peak).values()))
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leverbook.recheck.counting import COUNTERS, Op
-from leverbook.recheck.events import Events
+from leverbook.recheck.events import Events, Label
+from leverbook.recheck.surroundings import count_with, related_labels
 from leverbook.recheck.sweep import Spans, Sweep
 
 _PRECISIONS = {
@@ -25,7 +27,7 @@ class Beyond(NamedTuple):
     # Nanoseconds by the side that bounds the ops.
     counted: dict[str, float]
     # The whole time of the ops that could not be counted here, by family.
-    uncounted: Counter[str]
+    uncounted: defaultdict[str, float]
 
 
 def beyond_roofline(
@@ -44,27 +46,33 @@ def beyond_roofline(
     calls, call = np.unique(op_of[kernels], return_inverse=True)
 
     # One op with one set of arguments may run on several threads.
-    kinds: dict[tuple[str, bytes | None], int] = {}
+    kinds: dict[tuple[Any, ...], int] = {}
     kind_of = np.array([kinds.setdefault((x.name, x.arguments), len(kinds)) for x in events.labels])
-    kind = kind_of[events.label[calls]]
+    kind, related = kind_of[events.label[calls]], related_labels(events, calls, families)
+    for at, labels in zip(np.searchsorted(calls, list(related)), related.values(), strict=True):
+        kind[at] = kinds.setdefault((kind[at], labels), len(kinds))
     copying = op_of[np.setdiff1d(gpu, compute)]
     copies = set(kind_of[events.label[copying[copying >= 0]]].tolist())
-    on_tf32 = op_of[events.where("kernel", "(?i)tf32|s1688|tensorop")]
-    tf32 = set(kind_of[events.label[on_tf32[on_tf32 >= 0]]].tolist())
-    counts = np.bincount(kind)
+    counts, count = np.bincount(kind), len(events.labels)
     taken_ns, inside_ns = (np.bincount(kind[call], ns) for ns in (whole, inside))
     blocks = np.array([label.blocks for label in events.labels])[events.label[kernels]]
     blocks = np.bincount(kind[call], blocks)
+    launched: defaultdict[int, list[str]] = defaultdict(list)
+    for pair in np.unique(kind[call] * count + events.label[kernels]).tolist():
+        launched[pair // count].append(events.labels[pair % count].name)
 
-    beyond = Beyond({"compute": 0.0, "memory_bandwidth": 0.0}, Counter())
-    for number, first in zip(*np.unique(kind[call], return_index=True), strict=True):
-        label, kernel = events.of(op_of[kernels[first]]), events.of(kernels[first])
+    beyond = Beyond({"compute": 0.0, "memory_bandwidth": 0.0}, defaultdict(float))
+    for number, first in zip(*np.unique(kind, return_index=True), strict=True):
+        label = events.of(calls[first])
         is_transfer = number in copies and label.name == "aten::copy_"
         if label.name not in families or is_transfer or not taken_ns[number]:
             continue
+        around = related.get(calls[first])
         try:
-            op = Op.of(label.name, label.arguments, kernel.name, blocks[number] / counts[number])
-            least = least_ns(op, families[label.name], peak, number in tf32)
+            names = "\n".join(launched[number])
+            op = Op.of(label.name, label.arguments, names, blocks[number] / counts[number])
+            labels = None if around is None else [events.labels[at] for at in around]
+            least = least_ns(op, families[label.name], peak, labels)
         except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
             beyond.uncounted[families[label.name]] += inside_ns[number]
             continue
@@ -85,17 +93,26 @@ def _even_shares(kernels: Spans, window: Spans) -> tuple[np.ndarray, np.ndarray]
     return whole[past] - whole[first], inside[past] - inside[first]
 
 
-def least_ns(op: Op, family: str, peak: Mapping[str, Any], on_tf32: bool) -> dict[str, float]:
+def least_ns(
+    op: Op, family: str, peak: Mapping[str, Any], around: list[Label] | None = None
+) -> dict[str, float]:
     """Return the least time of one call, on either side of the roofline."""
     if op.values and isinstance(stated := op.values[0], dict):
         # A compiler's own count: there is nothing to count again.
         is_matrix = stated["family"] in ("gemm", "convolution", "attention")
         flops, moved, precision = stated["flops"] * is_matrix, stated["bytes"], stated["dtype"]
     else:
-        flops, moved = COUNTERS[family](op)
+        if around is None:
+            flops, moved = COUNTERS[family](op)
+        else:
+            others = [Op.of(x.name, x.arguments) for x in around if x.role == "op" and x.arguments]
+            flops, moved = count_with(op, family, others, around[0].name if around else "")
         precision = _PRECISIONS.get(_operand_word(op), "") if flops else ""
     if moved <= 0:
         raise ValueError("empty tensors")
+    if op.has("moe_forward") and re.search("(matmul|gemm|bmm).*(fp8|e4m3)", op.kernel, re.I):
+        precision = "fp8"
+    on_tf32 = re.search("tf32|s1688|tensorop", op.kernel, re.I)
     if precision == "fp32" and on_tf32 and "tf32" in peak["tflops"]:
         precision = "tf32"
     compute_ns = flops / peak["tflops"][precision] / 1e3 if flops else 0.0

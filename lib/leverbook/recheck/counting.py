@@ -32,6 +32,9 @@ class Tensor(NamedTuple):
     def numel(self) -> int:
         return prod(self.dims)
 
+    def width(self) -> int:
+        return _WIDTHS[self.word]
+
     def nbytes(self) -> int:
         return prod(self.dims) * _WIDTHS[self.word]
 
@@ -42,7 +45,7 @@ class Op(NamedTuple):
     types: list[str]
     values: list[str]
     tensors: list[Tensor]
-    # The name of one of its kernels, and the thread blocks of a call.
+    # The names of its kernels, a line each, and the thread blocks of a call.
     kernel: str
     blocks: float
 

@@ -31,7 +31,7 @@ _ROLES = {
     "trace": "recording",
 }
 _NOTE_PREFIXES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.", "nccl:", "gloo:")
-_HAS_DETAILS = re.compile("param_comms|nccl|rccl|^gloo:|multi_tensor_apply", re.I)
+_HAS_DETAILS = re.compile("param_comms|nccl|rccl|^gloo:|multi_tensor_apply|lookup", re.I)
 
 
 class _Args(Struct, gc=False):

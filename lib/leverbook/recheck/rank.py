@@ -15,6 +15,7 @@ from leverbook.recheck.arithmetic import beyond_roofline
 from leverbook.recheck.events import Events, read_events
 from leverbook.recheck.links import launches_of, owners_of
 from leverbook.recheck.stakes import StakeParts, find_parts, ops_in
+from leverbook.recheck.surroundings import helpers_of
 from leverbook.recheck.sweep import Spans, Sweep
 from leverbook.recheck.waiting import Collective, list_collectives
 
@@ -49,7 +50,9 @@ def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigu
         for name, stake in basis.get("stakes", {}).items()
         if stake["rank"] == trace["rank"]
     }
-    events = read_events(path, {*basis["ops"], *ops_in(stakes)}, trace.get("gpu_id"))
+    events = read_events(
+        path, {*basis["ops"], *helpers_of(basis["ops"]), *ops_in(stakes)}, trace.get("gpu_id")
+    )
     gpu, steps = events.where("kernel fill copy"), events.where("note", _STEP)
     steps = steps[np.argsort(events.start[steps])]
     if not len(gpu):

@@ -47,14 +47,13 @@ def _table_bytes(lookup: Call, update: Call | None) -> Count:
     tensors = lookup.tensors(least_dims=1)
     weights = max((t for t in tensors if not t.is_index), key=lambda tensor: tensor.size)
     index, offsets = sorted((t for t in tensors if t.is_index), key=lambda t: -t.size)[:2]
-    starts = next(t for t in tensors if t.dtype == "int32" and t.size > 1 and t.size < offsets.size)
-    tables = (
-        starts.size - 1 if starts.size != tensors[tensors.index(starts) + 1].size else starts.size
-    )
     if update is None:
-        total_width = next(value for value in lookup.values() if type(value) is int)
+        # Where each table's columns start is listed just before the total width.
+        at = next(at for at, value in enumerate(lookup.values()) if type(value) is int)
+        total_width, tables = lookup.value(at), lookup.tensor(at - 1).size - 1
     else:
-        total_width = update.tensor(0).dims[1]
+        batch, total_width = update.tensor(0).dims
+        tables = (offsets.size - 1) // batch
     return Count(weights.dtype, 0, index.size * total_width / tables * weights.width + index.bytes)
 
 
