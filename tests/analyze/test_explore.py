@@ -1,12 +1,6 @@
 import json
-import os
-import socket
-import subprocess
-import time
-from contextlib import suppress
 from unittest.mock import Mock
 
-import httpx
 import pytest
 
 from leverbook import read_trace, traces
@@ -14,7 +8,8 @@ from leverbook.reports.explorer import Explorer, run_table
 from leverbook.stage.output import CHART_TYPE
 from leverbook.stage.runner import run_notebook
 from leverbook.traces.views import TraceViews
-from support import LEVERBOOK, ROOT, leverbook
+from support import ROOT, leverbook
+from support.lab import running_lab
 from support.traces import launched, planted, write
 
 
@@ -88,40 +83,8 @@ def test_without_a_browser_the_widgets_are_filled_and_ask_nothing_back(tmp_path,
 
 @pytest.fixture
 def lab(home):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        f"--port={port}",
-        "--IdentityProvider.token=t",
-    ]
-    # No news, update check or extension index: the server talks to nobody.
-    options += [
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-        "--expose-app-in-browser",
-    ]
-    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    env = os.environ | {"JUPYTER_CONFIG_DIR": str(home / "config")}
-    with (home / "lab.log").open("w") as log:
-        server = subprocess.Popen(
-            [*LEVERBOOK, "lab", *options], cwd=home, env=env, stdout=log, stderr=log
-        )
-    address = f"http://127.0.0.1:{port}"
-    try:
-        while server.poll() is None:
-            with suppress(httpx.TransportError):
-                httpx.get(f"{address}/api", trust_env=False)
-                break
-            time.sleep(0.3)
-        assert server.poll() is None, (home / "lab.log").read_text()
+    with running_lab(home) as address:
         yield address
-    finally:
-        server.terminate()
-        server.wait(60)
 
 
 def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
