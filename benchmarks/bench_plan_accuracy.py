@@ -12,6 +12,8 @@ import pandas as pd
 from measure import SHARED_DATA, print_table
 
 from leverbook import project
+from leverbook.planning.constants import Constants
+from leverbook.planning.projection import project_from
 from leverbook.planning.tables import COLUMNS
 
 MEASURED = SHARED_DATA / "training-runs" / "measured.csv"
@@ -23,6 +25,7 @@ TIME = [
     ("aleph_alpha, flash2", FLASH2, "gpus"),
     ("llm_foundry", "group == 'llm_foundry'", "model"),
     ("ultrascale, pp = 1, tp ≤ 8, ≤ 128 GPUs", QUIET_ULTRASCALE, "gpus"),
+    ("ultrascale, all", "group == 'ultrascale'", "gpus"),
     ("korthikanti2022", "group == 'korthikanti2022'", "model"),
     ("torchtitan", "group == 'torchtitan'", "model"),
     ("zero_bubble", "group == 'zero_bubble'", "model"),
@@ -34,6 +37,7 @@ TIME = [
 ]
 MEMORY = [
     ("ultrascale, pp = 1", "group == 'ultrascale' and pp == 1", "gpus"),
+    ("ultrascale, all", "group == 'ultrascale'", "gpus"),
     ("torchtitan", "group == 'torchtitan'", "model"),
     ("zero_bubble", "group == 'zero_bubble'", "model"),
 ]
@@ -45,6 +49,16 @@ def read_runs():
     batch = 8 * runs.pp * runs.mbs * runs.dp
     open_batch = runs.gbs.isna() & (runs.group == "primus_validation")
     seconds = batch * runs.seq_len / runs.gpus / runs.tokens_per_s_per_gpu
+    notes = runs.notes.fillna("")
+    # What the notes say of the experts, in the columns that the planner has for that.
+    dispatchers = {"DeepEP": "deepep", "plain all-to-all": "alltoall", "dense dispatch": "einsum"}
+    runs = runs.assign(
+        dispatcher=notes.str.extract(f"({'|'.join(dispatchers)})")[0].map(dispatchers),
+        capacity_factor=notes.str.extract(r"capacity factor ([\d.]+)")[0].astype(float),
+        balanced=runs.group == "megatron_bridge",
+        ep_overlap=notes.str.contains("all-to-all overlap"),
+        release=notes.str.extract(r"container ([\d.]+)")[0],
+    )
     return runs.assign(
         gbs=runs.gbs.mask(open_batch, batch), step_time_s=runs.step_time_s.mask(open_batch, seconds)
     )
@@ -54,9 +68,10 @@ def inputs(rows):
     return rows[[name for name in COLUMNS if name in rows]]
 
 
-def held_out(rows, column):
-    folds = (rows[column] == value for value in rows[column].unique())
-    return pd.concat(project(inputs(rows[fold]), rows[~fold]) for fold in folds).loc[rows.index]
+def held_out(rows, column, defaults=None):
+    defaults, folds = defaults or Constants(), (rows[column] == v for v in rows[column].unique())
+    parts = (project_from(defaults, inputs(rows[fold]), rows[~fold]) for fold in folds)
+    return pd.concat(parts).loc[rows.index]
 
 
 def errors(projected, measured):

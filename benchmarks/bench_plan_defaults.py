@@ -4,7 +4,8 @@
 because the defaults are for PyTorch.
 """
 
-from bench_plan_accuracy import MEASURED, QUIET_ULTRASCALE, errors, read_runs
+import pandas as pd
+from bench_plan_accuracy import MEASURED, QUIET_ULTRASCALE, errors, held_out, read_runs
 from measure import print_table
 
 from leverbook.planning.calibration import fit, memory_misfits, time_misfits
@@ -41,6 +42,8 @@ FIRST_GUESS = Constants(
     tensor_overlap=0.2,
     context_overlap=0.7,
     expert_overlap=0.4,
+    paired_overlap=0.75,
+    expert_imbalance=0.15,
     pipeline_overlap=0.5,
     gradient_overlap=0.6,
     fsdp_overlap=0.85,
@@ -70,6 +73,33 @@ MEMORY_STUDIES = ["group == 'ultrascale' and pp == 1", "group == 'torchtitan'"]
 NOISE, WORTH = 0.1, 8
 # One factor on all times would only trade places with the others.
 FITTED = tuple(name for name in TIME_CONSTANTS if name != "pace")
+# Experts and AMD: the label, the study, its rows, what is held out, and what anchors must share.
+BLIND = [
+    ("megatron_bridge, MoE", "megatron_bridge", "experts > 0", "model", "group"),
+    ("The same, within a release", "megatron_bridge", "experts > 0", "model", "release"),
+    ("moe_model_zoo", "moe_model_zoo", "experts > 0", "pp", "group"),
+    ("maxtext_mi355x", "maxtext_mi355x", "experts > 0", "mbs", "group"),
+    ("primus_validation", "primus_validation", "gpus > 0", "gpus", "group"),
+]
+
+
+def usable(runs, query):
+    table = read_measurements(runs.query(query), query)
+    return table[(table.problem == "") & (table.status == "ok")]
+
+
+def tuned(studies):
+    misfits = [misfit for table in studies for misfit in time_misfits(table)]
+    return fit(misfits, FITTED, FIRST_GUESS, NOISE, WORTH)
+
+
+def blind_errors(runs, study, query, column, shared):
+    """Anchor within a study, starting from defaults that were derived without any of it."""
+    others = [rows for name, rows in TIME_STUDIES.items() if not name.startswith(study)]
+    defaults = tuned(usable(runs, rows) for rows in others)
+    rows = runs[runs.group == study].query(query)
+    projected = pd.concat(held_out(part, column, defaults) for _, part in rows.groupby(shared))
+    return (projected.step_time_s / rows.step_time_s - 1).abs().dropna()
 
 
 def main():
@@ -78,16 +108,8 @@ def main():
         return
     runs = read_runs()
 
-    def rows(query):
-        table = read_measurements(runs.query(query), query)
-        return table[(table.problem == "") & (table.status == "ok")]
-
-    def tuned(studies):
-        misfits = [misfit for table in studies for misfit in time_misfits(table)]
-        return fit(misfits, FITTED, FIRST_GUESS, NOISE, WORTH)
-
-    studies = {name: rows(query) for name, query in TIME_STUDIES.items()}
-    sized = [rows(query).dropna(subset="peak_mem_gb") for query in MEMORY_STUDIES]
+    studies = {name: usable(runs, query) for name, query in TIME_STUDIES.items()}
+    sized = [usable(runs, query).dropna(subset="peak_mem_gb") for query in MEMORY_STUDIES]
     misfits = [misfit for table in sized for misfit in memory_misfits(table)]
     derived = fit(misfits, MEMORY_CONSTANTS, tuned(studies.values()), NOISE, WORTH)
     columns = [vars(constants) for constants in (FIRST_GUESS, derived, Constants())]
@@ -102,6 +124,15 @@ def main():
         lines.append([name, *scores])
     print()
     print_table(["Median step-time error", "Tuned with it", "Tuned without it"], lines)
+    lines = []
+    for label, *scored in BLIND:
+        error = blind_errors(runs, *scored)
+        figures = [f"{error.median():.1%}", f"{error.quantile(0.9):.1%}"]
+        lines.append([label, str(len(error)), scored[2], *figures])
+    print()
+    print_table(
+        ["Anchored, and left out of the defaults", "Runs", "Held out", "Median", "p90"], lines
+    )
 
 
 if __name__ == "__main__":

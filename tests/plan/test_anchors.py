@@ -1,8 +1,11 @@
 import json
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from leverbook import InputError
 from leverbook.jobs import launch, load_site, load_workload
@@ -50,13 +53,55 @@ def load(path, job):
 )
 def test_a_table_needs_only_what_differs_from_the_job(tmp_path, job, text):
     (tmp_path / "runs.csv").write_bytes(text.encode())
-    anchors, (warning,) = load(tmp_path / "runs.csv", job)
+    anchors, (*unused, warning) = load(tmp_path / "runs.csv", job)
+    assert ["not used: 'note'" in said for said in unused] == [True] * ("note" in text)
     assert warning.endswith("and 1 more: zero 1, recompute none, pp 1.")
     assert list(zip(anchors.hidden, anchors.dp, anchors.status, strict=True)) == [
         (4096, 4, "ok"),
         (4096, 8, "oom"),
     ]
     assert anchors.step_time_s[0] == 1.5
+
+
+SHEET = (
+    "Run,num_gpus,global_batch,Seq Length,Tensor Parallel,Micro batch size,Step time (s),"
+    'Peak memory (MiB),loss\na,16,64,"4,096",2,1,"31,2",51200,2.5\nb,16,64,4096,1,4,OOM,,\n'
+    "Average,16,64,,,,31.2,,\n"
+)
+
+
+def test_ordinary_headings_units_and_a_decimal_comma_are_read(tmp_path, job):
+    (tmp_path / "runs.csv").write_text(SHEET)
+    anchors, warnings = load(tmp_path / "runs.csv", job)
+    figures = ["gpus", "gbs", "seq_len", "tp", "step_time_s", "peak_mem_gb"]
+    assert anchors[figures].iloc[0].tolist() == [16, 64, 4096, 2, 31.2, 50]
+    assert anchors.status.tolist() == ["ok", "oom"]
+    assert "row 4: sums up" in warnings[0]
+    assert warnings[1].endswith("not used: 'Run', 'loss'.")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "nodes,elapsed time per iteration (ms)\n2,1024",
+        "# GPUs,ms/step\n16,1024",
+        "world_size,step_time\n16,1024 ms",
+        "GPUs,tokens/s/GPU\n16,4000",
+    ],
+)
+def test_a_step_time_in_other_terms_is_converted(tmp_path, job, text):
+    (tmp_path / "runs.csv").write_text(text)
+    anchors, _ = load(tmp_path / "runs.csv", job)
+    assert [anchors.gpus[0], anchors.step_time_s[0]] == pytest.approx([16, 1.024])
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, len(SHEET)), st.integers(0, 9), st.text('0,;."\n-e9 ms\0', max_size=6))
+def test_a_mutated_table_gives_anchors_or_a_refusal(tmp_path_factory, job, start, cut, put):
+    path = tmp_path_factory.getbasetemp() / "mutated.csv"
+    path.write_text(SHEET[:start] + put + SHEET[start + cut :])
+    with suppress(InputError):
+        assert (load(path, job)[0].problem == "").all()
 
 
 def test_a_bad_row_is_left_out_by_name_and_a_bad_table_is_refused(tmp_path, job):
@@ -71,6 +116,8 @@ def test_a_bad_row_is_left_out_by_name_and_a_bad_table_is_refused(tmp_path, job)
         "tp,seconds\n2,1\n": "has no column step_time_s",
         "tp,step_time_s\n": "no runs",
         "tp,step_time_s\n2,1,5\n": "more cells than the header",
+        "step_time_s,Step time (ms)\n1,2\n": "both give step_time_s",
+        'tp,step_time_s\n2,"1,500"\n': "decimal comma or a thousands separator",
         '{"format": 2}': "upgrade",
     }.items():
         path.write_text(text)

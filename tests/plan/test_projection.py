@@ -142,7 +142,8 @@ def test_each_saving_of_memory_has_its_price():
     assert plain.memory_gb > some.memory_gb > full.memory_gb
     assert plain.step_time_s < some.step_time_s < full.step_time_s < 4 / 3 * plain.step_time_s
     assert plain.step_time_s / 2 < fp8.step_time_s < plain.step_time_s
-    assert fused.memory_gb < plain.memory_gb - 3
+    # Megatron's own fused loss still keeps 6 bytes of a logit's 12.
+    assert plain.memory_gb - fused.memory_gb == pytest.approx(6 * 4096 * 128256 / 2**30, rel=0.05)
 
 
 def test_a_pair_on_a_mesh_gets_one_link_and_a_pair_on_a_switch_gets_all():

@@ -23,7 +23,7 @@ def command(options: StageOptions, **flags: Any) -> int:
     """Find the fastest parallel layout that fits.
 
     MODEL is a Hugging Face config.json, a Megatron or Primus YAML file, or a preset such as
-    llama3-70b. An anchor is a CSV table of runs, a folder of launch or optimize, or a layer
-    benchmark.
+    llama3-70b. An anchor is a CSV table of runs, a folder of run, launch or optimize, or a
+    layer benchmark.
     """
     return options.run("plan", options.parameters("plan", **flags))

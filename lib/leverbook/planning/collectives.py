@@ -29,11 +29,16 @@ def all_gather(r: Runs, k: Constants, nbytes: Any, size: Any, stride: Any = 1) -
 def all_to_all(r: Runs, k: Constants, nbytes: Any, size: Any, copies: Any = 1) -> np.ndarray:
     """Time an exchange in which each GPU sends `copies` of its `nbytes` to peers at random.
 
-    Copies for one node cross the network once, as they do with DeepEP.
+    DeepEP sends a token once to each node and once to each GPU. A plain exchange sends every copy.
     """
     local, nodes = _span(r, size, 1)
-    inside = nbytes * copies * (local - 1) / local / _link_rate(r, k, local)
-    outside = nbytes * (nodes - 1) * (1 - (1 - 1 / nodes) ** copies) / _nic_rate(r, k)
+    to_gpu, to_node = (
+        np.where(r.uses_deepep, 1 - (1 - 1 / places) ** copies, copies / places)
+        for places in (size, nodes)
+    )
+    peers = np.where(r.uses_deepep, nodes, 1) * (local - 1)
+    inside = nbytes * to_gpu * peers / _link_rate(r, k, local)
+    outside = nbytes * to_node * (nodes - 1) / _nic_rate(r, k)
     latency = (local - 1) * r.link_latency + (nodes - 1) * r.nic_latency
     return np.maximum(inside, outside) + k.latency_scale * latency
 
@@ -45,7 +50,7 @@ def send(r: Runs, k: Constants, nbytes: Any, size: Any, stride: Any) -> np.ndarr
     return np.where(size * stride > r.node_gpus, outside, inside) * (size > 1)
 
 
-def exposed(traffic: Any, compute: Any, overlap: float) -> np.ndarray:
+def exposed(traffic: Any, compute: Any, overlap: Any) -> np.ndarray:
     """Return the time of `traffic` that shows when `compute` hides a share `overlap` of it."""
     return traffic - overlap * np.minimum(traffic, compute)
 

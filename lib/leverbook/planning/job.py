@@ -42,6 +42,12 @@ class Job:
             "gbs": self.global_batch,
         }
 
+    def like(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Fill in a measured run from this job. One that gives `hidden` has its own model."""
+        own = {"attention", *asdict(self.model.shape)} if "hidden" in given else set()
+        own |= {"gbs"} if "microbatches" in given else set()
+        return {name: value for name, value in self.columns.items() if name not in own} | given
+
     def row(self, layout: Layout) -> pd.DataFrame:
         """Return a complete table of one run, whose `problem` says if it is illegal."""
         return complete(pd.DataFrame([self.columns | asdict(layout)]), cluster=self.cluster)

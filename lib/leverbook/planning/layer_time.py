@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from leverbook.planning.collectives import all_gather, all_to_all, exposed, send
 from leverbook.planning.constants import Constants
@@ -48,25 +49,25 @@ def layer_time(r: Runs, k: Constants, routed: bool) -> Parts:
         matmul += _linear(r, k, r.tokens, r.hidden, other / r.tp)
     mixed = attention_share(r) * (query_width(r) + key_value_width(r)) + other
     widths = 10 * r.hidden / r.sequence_shards + 2 * mixed / r.tp
+    attention = _attention(r, k) + _scan(r, k)
     parts: Parts = {}
     if routed:
-        tokens = r.tokens / r.tp * r.topk
-        local = np.maximum(r.experts / r.ep, 1)
-        matmul += _mlp(r, k, tokens / local, r.moe_ffn, local)
+        # All wait for the GPU whose experts drew the most tokens.
+        busiest = _busiest_load(r, k)
+        copies, local = busiest * r.routed_copies, np.maximum(r.experts / r.ep, 1)
+        matmul += _mlp(r, k, r.tokens / r.tp * copies / local, r.moe_ffn, local)
         matmul += _mlp(r, k, r.tokens, r.shared_ffn / r.tp)
         matmul += _linear(r, k, r.tokens / r.tp, r.hidden, r.experts)
-        widths += (up_matrices(r) + 1) * (r.topk * r.moe_ffn + r.shared_ffn) / r.tp
-        widths += k.routing_passes * 2 * r.topk * r.hidden / r.tp
-        # Out and back; FP8 halves the way out.
-        nbytes = r.tokens / r.tp * r.hidden * np.where(r.precision == "fp8", 1.5, 2)
-        traffic = 2 * all_to_all(r, k, nbytes, r.ep, r.topk)
-        parts["expert traffic"] = _both_ways(exposed(traffic, matmul[0], k.expert_overlap))
+        matmul += _dispatch_by_product(r, k)
+        widths += (up_matrices(r) + 1) * (copies * r.moe_ffn + r.shared_ffn) / r.tp
+        widths += k.routing_passes * 2 * copies * r.hidden / r.tp * (r.dispatcher != "einsum")
+        parts["expert traffic"] = _expert_traffic(r, k, busiest, matmul, attention)
     else:
         matmul += mlp_share(r) * _mlp(r, k, r.tokens, r.ffn / r.tp)
         widths += mlp_share(r) * (up_matrices(r) + 1) * r.ffn / r.tp
     nbytes = 2 * k.elementwise_passes * widths
     nbytes += r.unfused_norm * 2 * k.norm_bytes * r.hidden / r.sequence_shards
-    parts["matmul"], parts["attention"] = matmul, _attention(r, k) + _scan(r, k)
+    parts["matmul"], parts["attention"] = matmul, attention
     parts["elementwise"] = _both_ways(r.tokens * nbytes / r.hbm_rate, backward=1.5)
     # Routed experts take their tokens where sequence parallelism leaves them.
     blocks = np.minimum(attention_share(r) + r.mixer_layers / r.layers, 1)
@@ -156,6 +157,33 @@ def _scan(r: Runs, k: Constants) -> np.ndarray:
     """Time the recurrence of Mamba or linear attention, which costs the same for every token."""
     flops = SCAN_FLOPS_PER_STATE * r.mixer_state * r.mixer_layers / r.layers * r.tokens / r.tp
     return _both_ways(flops / (r.best_flops * k.attention_efficiency), 2.5)
+
+
+def _busiest_load(r: Runs, k: Constants) -> np.ndarray:
+    """Return the most tokens that a GPU's experts get, over the mean: the largest of ep draws."""
+    is_even = (r.balanced == 1) | (r.capacity_factor > 0)
+    scatter = k.expert_imbalance / np.sqrt(np.maximum(r.experts / r.ep, 1))
+    return 1 + ~is_even * scatter * ndtri(r.ep / (r.ep + 1))
+
+
+def _dispatch_by_product(r: Runs, k: Constants) -> np.ndarray:
+    """GShard and MaxText sort tokens, and gather them again, by products with a one-hot mask."""
+    flops = 2 * 2 * r.tokens / r.tp * (r.seq_len / r.cp * r.routed_copies) * r.hidden
+    seconds = flops / (r.best_flops * k.matmul_efficiency) * (r.dispatcher == "einsum")
+    # Only the mask that gathers has a gradient.
+    return _both_ways(seconds, 1.5)
+
+
+def _expert_traffic(
+    r: Runs, k: Constants, busiest: np.ndarray, matmul: np.ndarray, attention: np.ndarray
+) -> np.ndarray:
+    """Tokens go out and come back; FP8 halves the way out."""
+    nbytes = busiest * r.tokens / r.tp * r.hidden * np.where(r.precision == "fp8", 1.5, 2)
+    traffic = 2 * all_to_all(r, k, nbytes, r.ep, r.routed_copies)
+    # A forward pass paired with another micro-batch's backward pass hides behind either.
+    paired = exposed(traffic, (matmul + attention).sum(axis=0) / 2, k.paired_overlap)
+    alone = exposed(traffic, matmul[0], k.expert_overlap)
+    return _both_ways(np.where(r.ep_overlap == 1, paired, alone))
 
 
 def _tensor_traffic(r: Runs, k: Constants, blocks: Any, compute: np.ndarray) -> np.ndarray:

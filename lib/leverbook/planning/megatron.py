@@ -114,6 +114,19 @@ def read_layout(given: Arguments) -> Layout:
     return Layout(**degrees, **choices)
 
 
+def read_routing(given: Arguments) -> dict[str, Any]:
+    """Return how tokens reach their experts, as columns of a table of runs."""
+    kind = given.get("moe_token_dispatcher_type", str)
+    is_padded = given.get("moe_pad_expert_input_to_capacity", bool)
+    is_deepep = kind == "flex" or given.get("use_turbo_deepep", bool)
+    return {
+        "dispatcher": "deepep" if is_deepep else kind and "alltoall",
+        "capacity_factor": given.get("moe_expert_capacity_factor", float, 0) if is_padded else 0,
+        "balanced": given.get("moe_router_force_load_balancing", bool, False),
+        "ep_overlap": given.get("overlap_moe_expert_parallel_comm", bool, False),
+    }
+
+
 def by_stage(sizes: Sequence[int], schedule: str) -> list[int]:
     """Turn the chunks' order in the model into that of a layout string, or back.
 

@@ -33,7 +33,7 @@ def layer_activations(r: Runs, k: Constants, routed: bool, whole: bool = False) 
     # An MLP keeps what goes into its activation function and, unless recomputed, what comes out.
     kept = up_matrices(r) + (mode != "norm+act")
     if routed:
-        mlp = r.topk * (kept * r.moe_ffn + 2 * r.hidden) + kept * r.shared_ffn
+        mlp = r.routed_copies * (kept * r.moe_ffn + 2 * r.hidden) + kept * r.shared_ffn
     else:
         mlp = mlp_share(r) * kept * r.ffn
     attention = query_width(r) + key_value_width(r) + r.heads * r.v_dim
@@ -67,7 +67,7 @@ def in_flight(r: Runs) -> np.ndarray:
 def stage_memory(r: Runs, k: Constants) -> dict[str, np.ndarray]:
     """Return `COMPONENTS` for every stage of every run, in GiB."""
     s = r.stages
-    whole = sum(s.parameters.values())
+    whole, each = sum(s.parameters.values()), np.ones(len(r))
     resident = np.where(s.of(r.reshards), s.shard, whole)
     # FP8 keeps a quantised copy of each weight, and its transpose.
     weight_size = np.where(r.precision == "fp8", 4, 2)
@@ -75,8 +75,8 @@ def stage_memory(r: Runs, k: Constants) -> dict[str, np.ndarray]:
     logit_size = np.where(r.fused_loss == 1, FUSED_LOGIT_SIZE / r.tp, unfused)
     parts = {
         "weights": resident * s.of(weight_size),
-        "gradients": np.where(s.of(r.zero == 2), s.shard, resident) * k.gradient_size,
-        "optimizer": np.where(s.of(r.zero > 0), s.shard, whole) * k.optimizer_size,
+        "gradients": np.where(s.of(r.zero == 2), s.shard, resident) * s.of(k.gradient_size * each),
+        "optimizer": np.where(s.of(r.zero > 0), s.shard, whole) * s.of(k.optimizer_size * each),
         "activations": _activations(r, k),
         "logits": s.has_head * s.of(r.tokens * r.vocab * logit_size),
         "buffers": s.of(k.overhead_gb * GIB + _gathered(r) + _expert_buffers(r)),
@@ -110,4 +110,4 @@ def _gathered(r: Runs) -> np.ndarray:
 
 def _expert_buffers(r: Runs) -> np.ndarray:
     """Tokens on their way to and from the experts, in buffers for sending and for receiving."""
-    return 8 * r.tokens / r.tp * r.topk * r.hidden * (r.ep > 1)
+    return 8 * r.tokens / r.tp * r.routed_copies * r.hidden * (r.ep > 1)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
 from leverbook.errors import InputError
 from leverbook.planning.calibration import (
-    FEWEST_OF_A_KIND,
     MODELS,
     Calibration,
     calibrate_on,
-    disagree,
 )
 from leverbook.planning.clusters import Cluster
+from leverbook.planning.constants import Constants
 from leverbook.planning.memory import peak_memory
 from leverbook.planning.run_arrays import Runs
 from leverbook.planning.shapes import flops_per_token
@@ -30,6 +27,13 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     A row that is incomplete or illegal has null figures, and its `note` says why. If that is
     so of every row, an InputError says it.
     """
+    return project_from(Constants(), runs, anchors)
+
+
+def project_from(
+    defaults: Constants, runs: pd.DataFrame, anchors: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """Project from other defaults, such as those that a study was left out of."""
     table = complete(runs)
     usable = table[table.problem == ""]
     if len(table) and usable.empty:
@@ -38,7 +42,12 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     if anchors is not None and not getattr(anchors, "empty", False):
         measured = read_measurements(anchors, "anchors")
         measured = measured[measured.problem == ""]
-    parts = [estimate(rows, known) for rows, known in _calibrated(usable, measured)]
+    parts = []
+    for (gpu, framework), rows in usable.groupby(["gpu", "framework"]):
+        if measured is None:
+            parts.append(estimate(rows, Calibration(defaults)))
+        else:
+            parts.append(estimate(rows, calibrate_on(measured, gpu, framework, defaults)))
     result = pd.concat(parts) if parts else pd.DataFrame(columns=_RESULT, dtype=float)
     result = result.reindex(table.index)
     for name in ("fits", "anchored", "memory_anchored"):
@@ -48,32 +57,6 @@ def project(runs: pd.DataFrame, anchors: pd.DataFrame | None = None) -> pd.DataF
     return result.set_axis(runs.index)
 
 
-def _calibrated(
-    runs: pd.DataFrame, anchors: pd.DataFrame | None
-) -> Iterator[tuple[pd.DataFrame, Calibration]]:
-    """Group the runs by the calibration that they share.
-
-    Where the anchors disagree, those that use the network as a run does are believed over the rest.
-    """
-    for (gpu, framework), rows in runs.groupby(["gpu", "framework"]):
-        if anchors is None:
-            yield rows, Calibration()
-            continue
-        overall, own = calibrate_on(anchors, gpu, framework), anchors[anchors.gpu == gpu]
-        on_time, on_memory = (disagree(own, overall, f) for f in ("step_time_s", "peak_mem_gb"))
-        for kind, part in rows.groupby(_kind(rows)):
-            apart = overall
-            if (on_time or on_memory) and FEWEST_OF_A_KIND <= (_kind(own) == kind).sum() < len(own):
-                apart = calibrate_on(anchors[_kind(anchors) == kind], gpu, framework)
-            time, memory = (apart if differ else overall for differ in (on_time, on_memory))
-            yield part, time.with_memory_of(memory)
-
-
-def _kind(rows: pd.DataFrame) -> pd.Series:
-    """Number the runs by whether they have a pipeline, and whether tp leaves the node."""
-    return (rows.pp > 1) + 2 * (rows.tp > rows.node_gpus)
-
-
 _RESULT = [
     *("step_time_s", "memory_gb", "fits", "step_time_low_s", "step_time_high_s", "memory_high_gb"),
     *("anchored", "memory_anchored", "tokens_per_s_per_gpu", "mfu"),
@@ -81,11 +64,21 @@ _RESULT = [
 
 
 def estimate(
-    rows: pd.DataFrame, calibration: Calibration, seconds: np.ndarray | None = None
+    rows: pd.DataFrame, calibration: Calibration, simulated: pd.Series | None = None
 ) -> pd.DataFrame:
-    """Project complete, legal rows. `seconds` replaces the closed form with simulated steps."""
+    """Project complete, legal rows. `simulated` step times replace those of the closed form."""
+    parts = [_estimate(part, known, simulated) for part, known in calibration.split(rows)]
+    return pd.concat(parts).loc[rows.index]
+
+
+def _estimate(
+    rows: pd.DataFrame, calibration: Calibration, simulated: pd.Series | None
+) -> pd.DataFrame:
     r = Runs(rows)
-    seconds = step_time(r, calibration.constants) if seconds is None else seconds
+    if simulated is None:
+        seconds = step_time(r, calibration.constants)
+    else:
+        seconds = simulated.loc[rows.index].to_numpy()
     factor = calibration.time_factor(r)
     memory = peak_memory(r, calibration.constants)
     bound = calibration.memory_bound(memory)

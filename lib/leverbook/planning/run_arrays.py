@@ -65,6 +65,16 @@ class Runs:
         return self.replicas * self.tp / self.ep
 
     @cached_property
+    def routed_copies(self) -> np.ndarray:
+        """The rows that experts work on for each token, with any padding to their capacity."""
+        return self.topk * np.where(self.capacity_factor > 0, self.capacity_factor, 1)
+
+    @cached_property
+    def uses_deepep(self) -> np.ndarray:
+        """Unless a run names its dispatcher, it has the one that a plan would export."""
+        return (self.dispatcher == "deepep") | (self.dispatcher == "") & (self.ep > self.node_gpus)
+
+    @cached_property
     def reshards(self) -> np.ndarray:
         """FSDP frees each layer after use, except in a pipeline, which gathers once a step."""
         return (self.zero == 3) & (self.pp == 1)

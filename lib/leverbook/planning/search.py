@@ -19,8 +19,8 @@ from leverbook.planning.projection import estimate
 from leverbook.planning.run_arrays import Runs
 from leverbook.planning.space import batches, broken_by, legal_layouts, read_pins
 from leverbook.planning.step_time import step_time
-from leverbook.planning.tables import COLUMNS
-from leverbook.planning.trials import History
+from leverbook.planning.tables import COLUMNS, FRACTIONAL
+from leverbook.planning.trials import TrialLog
 
 # Layouts that agree on these are variations of one idea, and only the best is a finalist.
 FAMILY = ["tp", "pp", "cp", "ep", "schedule"]
@@ -42,7 +42,8 @@ class Search:
             raise InputError(f"memory_margin is {memory_margin:g}; give a share, such as 0.05.")
         self.job, self.calibration, self.pins = job, calibration, read_pins(pins)
         self.limit_gb = (job.cluster.memory_gb or 0) * (1 - memory_margin)
-        self.history = History(history, [job.columns, job.cluster, calibration.constants])
+        constants = [known.constants for known in (calibration, *calibration.by_kind.values())]
+        self.history = TrialLog(history, [job.columns, job.cluster, constants])
         self._parts = {
             Layout(**trial["layout"]): trial["parts"]
             for trial in self.history.of_kind("simulation")
@@ -51,14 +52,14 @@ class Search:
 
     def first_pass(self) -> pd.DataFrame:
         """Return every legal layout with its step time and memory in closed form, fastest first."""
-        layouts, k, found = legal_layouts(self.job, self.pins), self.calibration.constants, []
-        for part in batches(layouts):
-            r = Runs(self.job.rows(part))
-            found.append(
-                part.assign(dp=r.dp, step_time_s=step_time(r, k), memory_gb=peak_memory(r, k))
-            )
+        found = []
+        for batch in batches(legal_layouts(self.job, self.pins)):
+            for rows, known in self.calibration.split(self.job.rows(batch)):
+                r, k = Runs(rows), known.constants
+                part = rows[[*AXES, "dp"]].assign(step_time_s=step_time(r, k))
+                part["memory_gb"] = peak_memory(r, k)
+                found.append(part.assign(memory_high_gb=known.memory_bound(part.memory_gb)))
         table = pd.concat(found).astype({"dp": int})
-        table["memory_high_gb"] = self.calibration.memory_bound(table.memory_gb)
         table["fits"] = table.memory_high_gb <= self.limit_gb
         tokens = self.job.global_batch * self.job.seq_len / self.job.gpus
         table["tokens_per_s_per_gpu"] = tokens / table.step_time_s
@@ -87,9 +88,9 @@ class Search:
         layouts = list(dict.fromkeys(layouts))
         rows = self._rows(layouts)
         seconds = [sum(self.parts(layout).values()) for layout in layouts]
-        figures = estimate(rows, self.calibration, pd.Series(seconds).to_numpy())
+        figures = estimate(rows, self.calibration, pd.Series(seconds))
         figures["fits"] = figures.memory_high_gb <= self.limit_gb
-        numbers = [n for n in COLUMNS if rows[n].dtype.kind in "bf" and n != "gpu_mem_gb"]
+        numbers = [n for n in COLUMNS if rows[n].dtype.kind in "bf" and n not in FRACTIONAL]
         table = rows[COLUMNS].astype(dict.fromkeys(numbers, int)).join(figures)
         table.insert(0, "layout", [describe(row) for _, row in table.iterrows()])
         return table.sort_values(["step_time_s", "memory_gb"], ignore_index=True)
@@ -97,7 +98,8 @@ class Search:
     def parts(self, layout: Layout) -> dict[str, float]:
         """Return the seconds of a step by their cause."""
         if layout not in self._parts:
-            parts = simulated_parts(self._rows([layout]), self.calibration.constants)
+            rows = self._rows([layout])
+            parts = simulated_parts(rows, self.calibration.of_run(rows).constants)
             self.history.add(
                 "simulation", layout=layout, step_time_s=sum(parts.values()), parts=parts
             )
@@ -115,11 +117,11 @@ class Search:
 
     def memory_by_stage(self, row: pd.Series) -> pd.DataFrame:
         """Return the GiB of each component on each stage, with their sum and its upper bound."""
-        table = pd.DataFrame(
-            stage_memory(Runs(self._rows([layout_of(row)])), self.calibration.constants)
-        )
+        rows = self._rows([layout_of(row)])
+        known = self.calibration.of_run(rows)
+        table = pd.DataFrame(stage_memory(Runs(rows), known.constants))
         total = table.sum(axis=1)
-        table = table.assign(total=total, bound=self.calibration.memory_bound(total))
+        table = table.assign(total=total, bound=known.memory_bound(total))
         return table.rename_axis("stage").reset_index()
 
     def schedules(self, row: pd.Series) -> pd.DataFrame:
@@ -142,11 +144,26 @@ class Search:
         return table.assign(bubble=bubbles / table.step_time_s)
 
     def timeline(self, row: pd.Series) -> pd.DataFrame:
-        """Return a step's passes, with its micro-batches cut down to what a chart can show."""
+        """Return a step's passes, with its micro-batches cut down to what a chart can show.
+
+        The column `step_microbatches` has the number in a whole step.
+        """
         drawable = max(MAX_DRAWN_PASSES // (3 * row.pp * row.vpp * row.pp), 1) * row.pp
         microbatches = min(row.microbatches, max(3 * row.pp, 8), drawable)
         rows = self._rows([layout_of(row)])
-        return simulated_timeline(rows, self.calibration.constants, microbatches).table()
+        timeline = simulated_timeline(rows, self.calibration.of_run(rows).constants, microbatches)
+        return timeline.table().assign(step_microbatches=row.microbatches)
+
+    def own_layout(self) -> tuple[pd.DataFrame | None, list[str]]:
+        """Simulate the layout in the model's file, if it has a legal one; else say why not."""
+        job = self.job
+        if not job.model.layout:
+            return None, []
+        if problem := self.problem(job.model.layout):
+            return None, [
+                f"The layout in {job.model.name} is not legal on {job.gpus} GPUs: {problem}."
+            ]
+        return self.simulate([job.model.layout]), []
 
     def _rows(self, layouts: list[Layout]) -> pd.DataFrame:
         return self.job.rows(pd.DataFrame(map(asdict, layouts), columns=AXES))

@@ -39,7 +39,7 @@ def work_of(r: Runs, k: Constants) -> Work:
 
     def again(layer: Parts) -> Parts:
         forward = sum((seconds[0] for seconds in layer.values()), np.zeros(len(r)))
-        return {"recompute": np.outer([0, k.recompute_cost, 0], forward)}
+        return {"recompute": np.outer([0, 1, 0], k.recompute_cost * forward)}
 
     # Megatron sends each GPU's slice and gathers on arrival, with or without sp.
     hop = send(r, k, 2 * r.tokens * r.hidden / r.tp, r.pp, r.gpus / r.pp)

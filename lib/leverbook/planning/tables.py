@@ -21,12 +21,16 @@ COLUMNS = [
 ]
 COLUMNS += [field.name for field in fields(Shape) if field.name not in COLUMNS]
 COLUMNS += ["fused_loss", "first_layers", "last_layers"]
+COLUMNS += ["dispatcher", "capacity_factor", "balanced", "ep_overlap"]
 
 _REQUIRED = ("layers", "hidden", "ffn", "heads", "gpu", "gpus", "seq_len")
-_TEXT = ("mlp", "attention", "gpu", "framework", "precision", "schedule", "recompute", "kernel")
+_TEXT = ["mlp", "attention", "gpu", "framework", "precision", "schedule", "recompute", "kernel"]
+_TEXT += ["dispatcher"]
+FRACTIONAL = ("gpu_mem_gb", "capacity_factor")
+_SWITCHES = ("tied", "sp", "fused_loss", "chunked", "dense_interleaved", "balanced", "ep_overlap")
 _POSITIVE = [*_REQUIRED, "kv_heads", "head_dim", "vocab", "gpu_mem_gb", "mbs", "gbs", "vpp"]
 _POSITIVE += ["tp", "pp", "cp", "ep", "dp", "microbatches"]
-_LARGEST = dict.fromkeys(("tied", "sp", "fused_loss", "chunked", "dense_interleaved"), 1) | {
+_LARGEST = dict.fromkeys(_SWITCHES, 1) | {
     "zero": 3,
     "layers": MAX_LAYERS,
 }
@@ -34,6 +38,7 @@ _CHOICES = {
     "mlp": "gated|plain",
     "attention": "mha|gqa|mqa|mla",
     "precision": "bf16|fp16|fp8",
+    "dispatcher": "alltoall|deepep|einsum",
     "schedule": "|".join(SCHEDULES),
     "recompute": RECOMPUTE,
     "kernel": r"(?:flash[1-3]?|fused_softmax|torch)(?:\+rms)?",
@@ -43,6 +48,7 @@ _LISTED = {
     "kernel": "flash1, flash2, flash3, fused_softmax, torch, each with or without +rms",
 }
 _SYNONYMS = {"mxfp8": "fp8", "zbb": "zb1p", "zero-bubble": "zb1p", "swiglu": "gated"}
+_SYNONYMS |= {"bfloat16": "bf16", "float16": "fp16", "flex": "deepep", "all-to-all": "alltoall"}
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 # An empty cell in these columns changes the answer, so the assumption is noted.
 _ASSUMED = {"vocab": 51200, "precision": "bf16", "zero": 1, "recompute": "none"}
@@ -112,7 +118,9 @@ def _expectation(column: pd.Series, name: str) -> tuple[str, pd.Series]:
     if name in _TEXT:
         return "text", column.notna()
     least, most = int(name in _POSITIVE), _LARGEST.get(name, MAX_WIDTH)
-    is_whole = (column % 1 == 0) | (name == "gpu_mem_gb")
+    if name in FRACTIONAL:
+        return f"a number from {least} to {most:,}", column.between(least, most)
+    is_whole = column % 1 == 0
     return f"a whole number from {least} to {most:,}", column.between(least, most) & is_whole
 
 
@@ -137,7 +145,7 @@ def _fill(t: pd.DataFrame) -> None:
         for name, value in values.items():
             t[name] = t[name].fillna(value)
 
-    fill(cp=1, ep=1, mlp="gated", framework="", attention="")
+    fill(cp=1, ep=1, mlp="gated", framework="", attention="", dispatcher="")
     fill(kv_heads=t.heads, head_dim=t.hidden // t.heads, moe_ffn=t.ffn)
     fill(v_dim=t.head_dim, sp=(t.tp > 1).astype(float), dp=t.gpus / (t.tp * t.pp * t.cp))
     fill(gbs=t.microbatches * t.mbs * t.dp)

@@ -13,7 +13,7 @@ from leverbook.files import append_record, plain, read_records
 FORMAT = 1
 
 
-class History:
+class TrialLog:
     """An append-only file of JSON lines. Those of another `question` are kept and ignored."""
 
     def __init__(self, path: Path, question: Any) -> None:

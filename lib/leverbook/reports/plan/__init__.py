@@ -8,6 +8,7 @@ from leverbook.reports.plan.charts import (
     timeline_chart,
 )
 from leverbook.reports.plan.words import (
+    against_own,
     describe_job,
     held_back,
     how_far_to_trust,
@@ -16,6 +17,7 @@ from leverbook.reports.plan.words import (
 )
 
 __all__ = [
+    "against_own",
     "breakdown_chart",
     "describe_job",
     "frontier_chart",

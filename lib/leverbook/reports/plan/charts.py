@@ -26,6 +26,7 @@ _PART_COLOURS = {
     "optimizer": "#7f8a96",
 }
 _GRID_CELLS = 45
+_MAX_DRAWN_BARS = 5000
 _TOKENS = "Tokens/s per GPU"
 
 
@@ -66,6 +67,7 @@ def frontier_chart(layouts: pd.DataFrame, winner: pd.Series, limit_gb: float) ->
 
 
 def breakdown_chart(breakdown: pd.DataFrame) -> Any:
+    """Stack the seconds of each layout's step by their cause."""
     shown = breakdown[breakdown.seconds > 0]
     parts = [part for part in _PART_COLOURS if part in set(shown.part)]
     colours = alt.Scale(domain=parts, range=[_PART_COLOURS[part] for part in parts])
@@ -87,6 +89,7 @@ def breakdown_chart(breakdown: pd.DataFrame) -> Any:
 
 
 def memory_chart(stages: pd.DataFrame, limit_gb: float) -> Any:
+    """Stack the memory of each pipeline stage by what it holds."""
     components = list(stages.columns.drop(["stage", "total", "bound"]))
     long = stages.melt("stage", components, "component", "gib")
     y = alt.Y("stage:O", title="Stage")
@@ -108,7 +111,10 @@ def memory_chart(stages: pd.DataFrame, limit_gb: float) -> Any:
 
 
 def schedule_chart(schedules: pd.DataFrame) -> Any:
-    shown = schedules[["schedule", "step_time_s", "memory_high_gb", "bubble", "fits"]]
+    """Compare the step time, idle share and memory of one layout under each schedule."""
+    chunks = (" ×" + schedules.vpp.astype(str)).where(schedules.schedule == "interleaved", "")
+    shown = schedules[["step_time_s", "memory_high_gb", "bubble", "fits"]]
+    shown = shown.assign(schedule=schedules.schedule + chunks)
     shown = shown.assign(fits=shown.fits.map({True: "fits", False: "does not fit"}))
     colours = alt.Scale(domain=["fits", "does not fit"], range=[PALETTE[0], MUTED])
     panels = {
@@ -131,13 +137,20 @@ def schedule_chart(schedules: pd.DataFrame) -> Any:
 
 
 def timeline_chart(timeline: pd.DataFrame) -> Any:
+    """Draw each stage's passes. The title says if the step was shortened to be drawn."""
     stages = timeline.stage.nunique()
     # A stage's chunks take turns at the darker shade.
     shown = timeline.assign(dark=timeline.chunk // stages % 2 == 0).round(5)
     passes = ["forward", "backward", "weight gradient"][: timeline["pass"].nunique()]
-    microbatches = timeline.microbatch.nunique()
+    drawn = timeline.microbatch.nunique()
+    whole = timeline.step_microbatches.max() if "step_microbatches" in timeline else drawn
+    title = f"One step of {drawn} micro-batches"
+    if drawn < whole:
+        title = f"One step, shortened from {whole:,} micro-batches to {drawn}: its gaps look larger"
+    if len(shown) > _MAX_DRAWN_BARS:
+        title += f" (the first {_MAX_DRAWN_BARS:,} passes)"
     return (
-        alt.Chart(shown.head(5000), title=f"One step of {microbatches} micro-batches")
+        alt.Chart(shown.nsmallest(_MAX_DRAWN_BARS, "start_s"), title=title)
         .mark_bar(stroke="white", strokeWidth=0.4)
         .encode(
             x=alt.X("start_s:Q", title="Seconds", axis=alt.Axis(grid=False)),

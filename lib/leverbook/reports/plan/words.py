@@ -23,17 +23,26 @@ _CAUSES = {
     "context traffic": "context-parallel traffic",
     "data traffic": "data-parallel traffic",
 }
+_ATTENTION = {
+    "mha": "multi-head attention",
+    "gqa": "grouped-query attention",
+    "mla": "latent attention",
+}
 # Of a step. A smaller difference is not worth a clause.
 _NOTICEABLE = 0.002
 
 
 def describe_job(job: Job) -> list[str]:
+    """Say what the model, the batch and the nodes are."""
     shape, cluster = job.model.shape, job.cluster
     active = f", {_count(shape.active_parameters)} of them active" if shape.experts else ""
     experts = f" and {shape.topk} of {shape.experts} experts a token" if shape.experts else ""
+    attending = shape.layers - shape.layers_without_attention
+    mixing = _ATTENTION[shape.attention] if attending else "no attention"
+    mixing += f" in {attending} of them" if 0 < attending < shape.layers else ""
     return [
         f"{job.model.name} has {_count(shape.parameters)} parameters{active}, in {shape.layers} "
-        f"layers of width {shape.hidden:,} with {shape.attention.upper()}{experts}.",
+        f"layers of width {shape.hidden:,} with {mixing}{experts}.",
         f"A step is {job.global_batch:,} sequences of {job.seq_len:,} tokens in "
         f"{job.precision.upper()}.",
         f"A node has {cluster.gpus_per_node} {cluster.gpu} of {cluster.memory_gb:g} GiB, "
@@ -44,12 +53,13 @@ def describe_job(job: Job) -> list[str]:
 
 
 def verdict(job: Job, best: pd.Series, limit_gb: float) -> str:
+    """Give the answer: the best layout with its step time and memory, or that none fits."""
     subject = f"{job.model.name} on {job.gpus:,} {job.cluster.gpu}"
     if not best.fits:
         return (
             f"No layout of {subject} is sure to fit: the smallest takes {best.memory_gb:,.0f} GiB, "
             f"or up to {best.memory_high_gb:,.0f}, and the limit is {limit_gb:,.0f}. "
-            "Add GPUs, shorten the sequences or free a pin."
+            "Add GPUs, shorten the sequences or remove a pin."
         )
     low, middle, high = map(
         format_number, best[["step_time_low_s", "step_time_s", "step_time_high_s"]]
@@ -57,7 +67,7 @@ def verdict(job: Job, best: pd.Series, limit_gb: float) -> str:
     return (
         f"Best for {subject}: {best.layout}. A step takes {middle} s "
         f"({low} to {high}, {'anchored' if best.anchored else 'unanchored'}) "
-        f"and {best.memory_gb:,.0f} GiB."
+        f"and {best.memory_gb:,.0f} GiB on the fullest GPU."
     )
 
 
@@ -89,12 +99,25 @@ def held_back(layouts: pd.DataFrame, capacity_gb: float) -> str:
     )
 
 
+def against_own(own: pd.Series, best: pd.Series) -> str:
+    """Say what changing from the model file's own layout to the best would save."""
+    saving = own.step_time_s - best.step_time_s
+    outcome = (
+        f"The best layout saves {format_number(saving)} s of that ({saving / own.step_time_s:.0%})."
+        if saving > _NOTICEABLE * own.step_time_s
+        else "No layout that is sure to fit is faster."
+    )
+    memory = "" if own.fits else f", and may need {own.memory_high_gb:,.0f} GiB, which is too much"
+    return f"{own.layout} takes {format_number(own.step_time_s)} s a step{memory}. {outcome}"
+
+
 def how_far_to_trust(calibration: Calibration) -> str:
+    """Say how many measurements the step time and the memory rest on."""
     time, memory = calibration.time_anchors, calibration.memory_anchors
     if not time and not memory:
         return (
-            "Unanchored: the constants come from other people's runs, and software alone moves a "
-            "step time by tens of per cent. Measure a finalist and pass it to --anchors."
+            "Unanchored: none of your own runs were given, and software alone moves a step time "
+            "by tens of per cent. Run one of these layouts and pass its folder to `--anchors`."
         )
     return " ".join(
         f"{subject} is anchored on {count:,} measurement{'s' * (count > 1)}."
