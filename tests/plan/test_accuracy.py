@@ -1,9 +1,21 @@
-"""One held-out fold of each target. benchmarks/bench_plan_accuracy.py scores all the folds."""
+"""Held-out folds of each target. The benchmarks plan_accuracy and plan_defaults score them all.
+
+A goal that is missed is an expected failure at the goal's own figure.
+"""
+
+import sys
 
 import pandas as pd
 import pytest
 
 from leverbook import project
+from leverbook.planning import calibrate, load_anchors
+from leverbook.planning.layouts import Layout
+from leverbook.planning.search import Search
+from support import ROOT
+from support.plans import job_of
+
+missed = pytest.mark.xfail(strict=True, raises=AssertionError, reason="docs/plan-accuracy.md")
 
 
 @pytest.fixture(scope="module")
@@ -27,16 +39,45 @@ def test_unanchored_step_time(measured, study):
     assert error(project(rows).step_time_s, rows.step_time_s).median() <= 0.12
 
 
-# The 90th percentile is missed for the larger model, which alone ran on 256 GPUs; see the docs.
-@pytest.mark.parametrize(("fold", "p90"), [("gpus == 64", 0.15), ("layers == 60", 0.25)])
-def test_anchored_step_time_and_fit(measured, fold, p90):
+@pytest.fixture(scope="module")
+def aleph_alpha(measured):
     rows = measured.query("group == 'aleph_alpha' and kernel in ['flash2', 'flash2+rms']")
-    unseen, projected = held_out(rows[rows.status != "failed"], fold)
-    errors, failed = error(projected.step_time_s, unseen.step_time_s), unseen.status == "oom"
-    assert errors.median() <= 0.05
-    assert errors.quantile(0.9) <= p90
+    rows = rows[rows.status != "failed"]
+    return {fold: held_out(rows, fold) for fold in ("gpus == 64", "layers == 60")}
+
+
+@pytest.mark.parametrize("fold", ["gpus == 64", "layers == 60"])
+def test_anchored_step_time_and_fit(aleph_alpha, fold):
+    unseen, projected = aleph_alpha[fold]
+    failed = unseen.status == "oom"
+    assert error(projected.step_time_s, unseen.step_time_s).median() <= 0.05
     assert (projected.fits != failed).mean() >= 0.92
     assert projected.fits[failed].mean() <= 0.03
+
+
+@pytest.mark.parametrize("fold", ["gpus == 64", pytest.param("layers == 60", marks=missed)])
+def test_nine_in_ten_anchored_step_times_are_within_15_per_cent(aleph_alpha, fold):
+    unseen, projected = aleph_alpha[fold]
+    assert error(projected.step_time_s, unseen.step_time_s).quantile(0.9) <= 0.15
+
+
+@pytest.mark.parametrize(
+    ("study", "held"),
+    [
+        ("maxtext_mi355x", "mbs"),
+        pytest.param("primus_validation", "gpus", marks=pytest.mark.long),
+        pytest.param("megatron_bridge", "model", marks=[missed, pytest.mark.long]),
+        pytest.param("moe_model_zoo", "pp", marks=[missed, pytest.mark.long]),
+    ],
+)
+def test_experts_and_amd_anchored_and_left_out_of_the_defaults(data, monkeypatch, study, held):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "benchmarks"), *sys.path])
+    from bench_plan_defaults import blind_errors, read_runs
+
+    # Of MaxText's batch sizes, three are enough for every run of the tests.
+    query = {"primus_validation": "gpus > 0", "maxtext_mi355x": "mbs in [1, 4, 7]"}
+    errors = blind_errors(read_runs(), study, query.get(study, "experts > 0"), held, "group")
+    assert errors.median() <= 0.08
 
 
 def test_anchored_step_time_under_fsdp(measured):
@@ -56,3 +97,19 @@ def test_every_published_row_gets_a_figure_or_a_reason(measured):
     projected = project(measured)
     assert ((projected.step_time_s > 0) | (projected.note != "")).all()
     assert projected.step_time_s[measured.step_time_s.notna()].notna().mean() > 0.99
+
+
+def test_a_plan_and_project_agree_where_the_anchors_need_two_fits(tmp_path):
+    """The anchors are synthetic: pipelines of any depth run five times as fast as modelled."""
+    job = job_of(gpus=8, seq_len=2048, global_batch=128)
+    layouts = [Layout(pp=p, tp=t, mbs=m) for p in (1, 2) for t in (1, 2, 4) for m in (1, 2, 4, 8)]
+    rows = Search(job, calibrate(job, None), tmp_path / "trials.jsonl").simulate(layouts)
+    rows["step_time_s"] /= 1 + 4 * (rows.pp > 1)
+    rows.to_csv(tmp_path / "runs.csv", index=False)
+    calibration = calibrate(job, load_anchors([str(tmp_path / "runs.csv")], job)[0])
+    assert len(calibration.by_kind) == 2
+    pins = ["pp=1,2", "tp=2", "cp=1", "mbs=2", "schedule=1f1b", "recompute=none"]
+    planned = Search(job, calibration, tmp_path / "trials.jsonl", pins).first_pass()
+    projected = project(job.rows(planned), rows)
+    for figure in ("step_time_s", "memory_high_gb"):
+        assert projected[figure].tolist() == pytest.approx(planned[figure].tolist(), rel=1e-3)

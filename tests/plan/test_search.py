@@ -15,6 +15,7 @@ from leverbook.planning.exports import megatron_flags, primus_overrides
 from leverbook.planning.layouts import AXES, Layout
 from leverbook.planning.search import layout_of
 from leverbook.planning.tables import complete
+from leverbook.reports.plan import schedule_chart, timeline_chart
 from support.plans import job_of, search_of
 
 
@@ -172,3 +173,10 @@ def test_exports_survive_the_parsers_of_megatron_and_primus(tmp_path, monkeypatc
     merged = megatron.read_yaml_arguments(Path(lever.env["PRIMUS_CONFIG"]))
     assert megatron.read_precision(merged) == "bf16"
     assert megatron.read_layout(merged) == replace(layout, first_layers=13)
+
+
+def test_charts_say_that_a_step_is_shortened_and_how_many_chunks_interleave(tmp_path):
+    search = search_of(tmp_path, job_of(seq_len=2048, global_batch=256))
+    row = search.simulate([Layout(pp=2, vpp=4, schedule="interleaved")]).iloc[0]
+    assert "shortened from 64 micro-batches to 8" in timeline_chart(search.timeline(row)).title
+    assert "interleaved ×4" in schedule_chart(search.schedules(row)).to_json(ensure_ascii=False)
