@@ -49,6 +49,7 @@ def test_the_report_draws_every_chart_and_keeps_names_as_text(planned, browser):
     assert page.locator(".lb-chart").count() == 5
     assert "Best for <img src=x> on 16 MI300X" in page.inner_text(".lb-headline")
     assert "anchored on 2 measurements" in page.inner_text(".lb-headline")
+    assert "(secret)" not in page.content().split("<main")[1].split("</main>")[0]
 
 
 def test_when_nothing_fits_the_example_parameters_say_so_and_exit_1(tmp_path):

@@ -15,7 +15,7 @@ V1 = Path(__file__).parent / "v1"
 
 @pytest.fixture
 def plan(tmp_path):
-    return shutil.copytree(V1 / "folders" / "plan", tmp_path / "plan")
+    return shutil.copytree(V1 / "plan", tmp_path / "plan")
 
 
 def test_its_model_layouts_and_levers_are_read(plan):

@@ -26,6 +26,7 @@ _PART_COLOURS = {
     "optimizer": "#7f8a96",
 }
 _GRID_CELLS = 45
+_FEW_TICKS = alt.Axis(tickCount=8)
 _MAX_DRAWN_BARS = 5000
 _TOKENS = "Tokens/s per GPU"
 
@@ -43,7 +44,9 @@ def frontier_chart(layouts: pd.DataFrame, winner: pd.Series, limit_gb: float) ->
     axes = ["tp", "cp", "pp", "ep", "dp", "schedule", "vpp", "zero", "mbs", "recompute"]
     figures = ["memory_high_gb", "tokens_per_s_per_gpu"]
     shown = near.assign(kind=kind).groupby(cells).head(1)[[*axes, *figures, "kind", "fits"]]
-    x = alt.X("memory_high_gb:Q", title="Upper bound on the fullest GPU's memory (GiB)")
+    x = alt.X(
+        "memory_high_gb:Q", title="Upper bound on the fullest GPU's memory (GiB)", axis=_FEW_TICKS
+    )
     y = alt.Y("tokens_per_s_per_gpu:Q", title=_TOKENS)
     points = (
         alt.Chart(shown.round(1))
@@ -97,7 +100,7 @@ def memory_chart(stages: pd.DataFrame, limit_gb: float) -> Any:
         alt.Chart(long.assign(order=long.component.map(components.index)))
         .mark_bar()
         .encode(
-            x=alt.X("gib:Q", title="GiB on one GPU; the tick is the upper bound"),
+            x=alt.X("gib:Q", title="GiB on one GPU; the tick is the upper bound", axis=_FEW_TICKS),
             y=y,
             color=alt.Color("component:N", sort=components, title=None),
             order="order:Q",
@@ -141,6 +144,8 @@ def timeline_chart(timeline: pd.DataFrame) -> Any:
     stages = timeline.stage.nunique()
     # A stage's chunks take turns at the darker shade.
     shown = timeline.assign(dark=timeline.chunk // stages % 2 == 0).round(5)
+    # A field named "pass" would be hidden as a password.
+    shown = shown.rename(columns={"pass": "work"})
     passes = ["forward", "backward", "weight gradient"][: timeline["pass"].nunique()]
     drawn = timeline.microbatch.nunique()
     whole = timeline.step_microbatches.max() if "step_microbatches" in timeline else drawn
@@ -156,9 +161,9 @@ def timeline_chart(timeline: pd.DataFrame) -> Any:
             x=alt.X("start_s:Q", title="Seconds", axis=alt.Axis(grid=False)),
             x2="end_s:Q",
             y=alt.Y("stage:O", title="Stage"),
-            color=alt.Color("pass:N", scale=alt.Scale(domain=passes), title=None),
+            color=alt.Color("work:N", scale=alt.Scale(domain=passes), title=None),
             opacity=alt.condition("datum.dark", alt.value(1), alt.value(0.55)),
-            tooltip=["pass:N", "microbatch:O", "chunk:O", "start_s:Q", "end_s:Q"],
+            tooltip=["work:N", "microbatch:O", "chunk:O", "start_s:Q", "end_s:Q"],
         )
         .properties(width=WIDTH, height=alt.Step(_row_height(stages)))
     )
