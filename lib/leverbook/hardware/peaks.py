@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
+import yaml
+
 from leverbook.errors import InputError
 from leverbook.files import shipped
-from leverbook.schema import convert, parse_yaml, suggest
+from leverbook.schema import convert, suggest
 
 # What well-tuned kernels reach, where no measurement says otherwise.
 ATTAINABLE_COMPUTE_SHARE = 0.7
@@ -59,7 +61,8 @@ class Gpu:
 
 
 _FILE = shipped("parameters", "gpus.yaml")
-_LISTS = parse_yaml(_FILE.read_text("utf-8"), str(_FILE))
+# Every command waits for this, so it goes through the faster parser.
+_LISTS = yaml.load(_FILE.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
 GPUS, _ANALYSIS_ONLY = (
     {gpu.name: gpu for gpu in convert(_LISTS[key], list[Gpu], str(_FILE), key)}
     for key in ("gpus", "analysis_only")

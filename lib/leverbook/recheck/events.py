@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Raw, Struct, field
@@ -57,6 +57,10 @@ class _Event(Struct, gc=False):
     args: _Args | None = None
 
 
+class _Frame(Struct, gc=False):
+    cat: Literal["python_function"]
+
+
 @dataclass(frozen=True)
 class Label:
     """What a set of like events have in common."""
@@ -104,7 +108,9 @@ def read_events(path: Path, modelled_ops: Collection[str], gpu_id: str | None = 
     detailed: dict[Any, bool] = {}
     columns: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in range(4)]
     no_args = _Args()
-    for batch in Scan(path, _Event):
+    for batch in Scan(path, _Event, frame_type=_Frame):
+        if batch and isinstance(batch[0], _Frame):
+            continue
         spans = [e for e in batch if e.cat != "python_function" and e.ph == "X"]
         if not spans:
             continue

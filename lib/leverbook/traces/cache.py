@@ -21,25 +21,30 @@ from leverbook.traces.raw.source import MAX_TRACE_BYTES
 T = TypeVar("T")
 
 MAX_CACHE_BYTES = 2 * 2**30
+_SAMPLES = 128
 _PRUNE_FROM_BYTES = 2**20
 
 
 def identity(path: Path) -> str | None:
     """Return text that changes whenever the file does; None if the file is not one to cache.
 
-    The checksum is there because cluster file systems keep times to the second.
+    The checksum is there because cluster file systems keep times to the second. It samples a
+    large file, which cannot well be written twice in a second with the same size and samples.
     """
     try:
         status = path.stat()
         if not path.is_file() or status.st_size > MAX_TRACE_BYTES:
             return None
         checksum, buffer = 0, memoryview(bytearray(2**18))
+        skip = max(status.st_size // _SAMPLES - len(buffer), 0)
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(buffer):
                 checksum = isal_zlib.crc32(buffer[:count], checksum)
+                file.seek(skip, os.SEEK_CUR)
     except OSError:
         return None
-    return f"{path} {path.absolute()} {status.st_size} {status.st_mtime_ns} {checksum}"
+    times = f"{status.st_mtime_ns} {status.st_ctime_ns if skip else ''}"
+    return f"{path} {path.absolute()} {status.st_size} {times} {checksum}"
 
 
 def cached(file_identity: str | None, what: str, compute: Callable[[], T]) -> T:

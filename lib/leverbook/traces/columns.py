@@ -10,10 +10,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from leverbook.traces.raw import durations_to_ns, to_ns
 
@@ -57,6 +57,17 @@ class Event(Struct, gc=False):
     ts: Raw = _NULL
     dur: Any = None
     args: Args | None = None
+
+
+class Frame(Struct, gc=False):
+    ph: Literal["X"]
+    cat: Literal["python_function"]
+    name: str
+    pid: int
+    tid: int
+    # Below this, a float holds microseconds to the nanosecond.
+    ts: Annotated[float, Meta(ge=0, lt=2**43)]
+    dur: float
 
 
 # Kineto's categories in lower case, with their 2021 spellings. "" is a build without Kineto.
@@ -111,6 +122,9 @@ class Columns:
 
     def add(self, events: list[Event]) -> None:
         self.event_count += len(events)
+        if events and isinstance(events[0], Frame):
+            self._add_spans("frames", events)
+            return
         by_category: defaultdict[str | None, list[Event]] = defaultdict(list)
         for event in events:
             by_category[event.cat].append(event)
@@ -129,7 +143,8 @@ class Columns:
         def keep(column: str, values: np.ndarray) -> None:
             self._parts[table, column].append(values)
 
-        keep("start", to_ns([span.ts for span in spans]))
+        times = [span.ts for span in spans]
+        keep("start", _exact_ns(times) if isinstance(spans[0], Frame) else to_ns(times))
         keep("duration", durations_to_ns([span.dur for span in spans]))
         keep("name", self.names[table].encode([span.name for span in spans]))
         keep("track", self._tracks(spans))
@@ -167,6 +182,11 @@ class Columns:
         for column in ("allocated_bytes", "total_allocated", "total_reserved", "device_type"):
             values = _integers(list(map(attrgetter(column), args)), _size)
             self._parts["allocations", column].append(values)
+
+
+def _exact_ns(microseconds: list[Any]) -> np.ndarray:
+    fraction, whole = np.modf(np.fromiter(microseconds, np.float64, len(microseconds)))
+    return whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
 
 
 def _blocks(kernels: list[Any], args: list[Args]) -> np.ndarray:

@@ -21,7 +21,7 @@ from leverbook.traces.captures import (
     join_captures,
     replay_rows,
 )
-from leverbook.traces.columns import Codes, Columns, Event
+from leverbook.traces.columns import Codes, Columns, Event, Frame
 from leverbook.traces.health import check_health
 from leverbook.traces.link import link
 from leverbook.traces.model import WORK_KINDS, Device, Inputs, Trace, pick
@@ -84,7 +84,7 @@ def _captures(trace: Trace, skipped: list[str]) -> Iterator[Trace]:
 
 
 def _read(file: Path, comm_kernels: Sequence[str]) -> tuple[Trace, Scan[Event], Columns]:
-    scan, columns = Scan(file, Event), Columns()
+    scan, columns = Scan(file, Event, frame_type=Frame), Columns()
     for events in scan:
         columns.add(events)
     tables = _Tables(columns, scan.damage)

@@ -9,8 +9,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from simpleeval import InvalidExpression, simple_eval
-
 from leverbook.errors import InputError
 from leverbook.files import PathLike, check_format
 from leverbook.schema import convert, read_yaml, suggest
@@ -44,6 +42,8 @@ class OwnModel:
         return name == self.op or fnmatchcase(name, self.op)
 
     def __call__(self, call: Call) -> Count:
+        from simpleeval import InvalidExpression, simple_eval
+
         tensors = call.tensors()
         # Floats overflow at once, where a power of whole numbers would run for minutes.
         names = {name: float(size) for name, size in self._sizes(call).items()}

@@ -24,8 +24,8 @@ from leverbook.traces.raw.source import read_pieces
 
 Event = TypeVar("Event")
 
-# Small enough for a piece's events to stay in the processor's cache.
-PIECE_BYTES = 2**16
+# Large enough to hide the cost of each call of NumPy, and no larger, for the processor's cache.
+PIECE_BYTES = 2**20
 # The most that one event, or the text before or after the events, may take.
 MAX_PART_BYTES = 64 * 2**20
 # Larger damaged events are dropped unmended: the patterns that mend are not linear in time.
@@ -43,6 +43,7 @@ _EVENT_START = re.compile(rb'\{\s*"(?:%b"\s*:|[^"{}]{1,40}"\s*:[^{}]{0,200}"ph"\
 _SURELY_EVENT = re.compile(rb'\{(?=[^{}]*"ph"\s*:)(?=[^{}]*"ts"\s*:)')
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
 _AT_BYTE = re.compile(r"\(byte (\d+)\)")
+_FRAME, _FRAME_WITHIN = b'"python_function"', 80
 _SEPARATORS = b" \t\r\n,"
 _ARCHIVES = {b"PK\3\4": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
@@ -59,14 +60,23 @@ class Scan(Generic[Event]):
     """Iterates over lists of events, decoded as `event_type`.
 
     Afterwards `header` holds the trace's other keys, and `damage` counts faults by kind.
+    Most of a trace with stacks is long runs of Python frames. A list that holds nothing else is
+    decoded as `frame_type`, which can be leaner, but must refuse any other event.
     """
 
-    def __init__(self, path: Path, event_type: type[Event], piece_bytes: int = PIECE_BYTES) -> None:
+    def __init__(
+        self,
+        path: Path,
+        event_type: type[Event],
+        piece_bytes: int = PIECE_BYTES,
+        frame_type: type | None = None,
+    ) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
         self.damage: Counter[str] = Counter()
         self._piece_bytes = piece_bytes
         self._decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
+        self._frame_decoder = frame_type and msgspec.json.Decoder(list[frame_type])  # type: ignore[valid-type]
         self._tail: bytes | None = None
 
     def __iter__(self) -> Iterator[list[Event]]:
@@ -74,7 +84,12 @@ class Scan(Generic[Event]):
         try:
             head, text = self._find_events(pieces)
             while True:
-                text += (more := _more(pieces, text))
+                more = _more(pieces, text)
+                if sound := self._decode_sound(text, more):
+                    events, text = sound
+                    yield events
+                    continue
+                text += more
                 cut = _last_start(text) if more else len(text)
                 events, rest = self._decode_piece(text[:cut], is_last=not more)
                 text = rest + text[cut:]
@@ -89,6 +104,19 @@ class Scan(Generic[Event]):
                 f"{self.path}: its values are nested about a thousand levels deep or more, "
                 "unlike any trace; record it again."
             ) from None
+
+    def _decode_sound(self, held: bytes, more: bytes) -> tuple[list[Event], bytes] | None:
+        """The usual case, with one copy of the text: return whole events, and what is left."""
+        cut = _last_start(more)
+        end = more.rfind(b"}", 0, cut) + 1
+        if not end or more[end:cut].strip(_SEPARATORS):
+            return None
+        wrapped = b"".join((b"[", held, memoryview(more)[:end], b"]"))
+        in_frames = _FRAME in wrapped[:_FRAME_WITHIN] and _FRAME in more[cut : cut + _FRAME_WITHIN]
+        for decoder in filter(None, [in_frames and self._frame_decoder, self._decoder]):
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                return decoder.decode(wrapped), more[cut:]
+        return None
 
     def check_start(self) -> bytes:
         """Return the text before the first event; raise unless the file begins as a trace does."""
