@@ -1,11 +1,15 @@
+from statistics import fmean
+
+import numpy as np
 import pytest
 
 from leverbook import InputError
 from leverbook.diagnosis import Side, compare_runs, unlike_sides
 from leverbook.reports.comparison import show_change
 from leverbook.traces import Recording, read_recording
-from support import leverbook, read_result
+from support import leverbook, profilers, read_result
 from support.browser import open_report
+from support.profilers import Job
 from support.traces import planted
 
 
@@ -76,3 +80,66 @@ def test_a_trace_that_lost_its_kernels_is_no_speed_up(data):
         for name in ("base", "missing_stream")
     )
     assert show_change(compare_runs(whole, lost)).startswith("No verdict: in the 'after' trace")
+
+
+def test_profilers_and_vendors_line_up_by_family(tmp_path):
+    before = Side(read_recording(profilers.nsight(tmp_path, Job(layers=4))))
+    after = Side(read_recording(profilers.rocpd(tmp_path, Job(9, 6, marks=False, launches=False))))
+    comparison = compare_runs(before, after)
+    assert comparison.ratio == pytest.approx(8 / 7)
+    changes = comparison.by("kind", "category").set_index(["kind", "category"])["delta_ms"]
+    assert changes[changes.abs() > 1e-6].to_dict() == pytest.approx(
+        {("compute", "GEMM"): 0.8, ("compute", "Elementwise"): 0.2}
+    )
+    assert comparison.by("kind").set_index("kind").loc["idle", "after_ms"] == pytest.approx(4)
+    said = " ".join(unlike_sides(before, after))
+    assert "Nsight Systems before and rocprofv3 after" in said and "inferred" in said
+
+
+def timed(*steps_s):
+    return Side(Recording(), fmean(steps_s), None, steps_s)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [
+        ((1.0, 1.01, 0.99), (1.2, 1.21, 1.19), False),
+        ((1.0, 1.01, 0.99), (1.03, 1.04, 1.02), True),
+        ((1.0, 1.4, 0.6), (1.2, 1.6, 0.8), True),
+        ((1.0, 1.01, 0.99), (0.5, 0.5, 0.5), True),
+        ((1.0, 1.01, 0.99), (1.5,), False),
+        ((1.0,), (1.06,), False),
+        ((1.0, 1.0), (1.05, 1.05), True),
+    ],
+)
+def test_the_gate_fails_only_beyond_the_limit_and_the_noise(before, after, passes):
+    assert compare_runs(timed(*before), timed(*after)).gate(5).passed == passes
+
+
+def test_the_interval_covers_the_true_ratio():
+    random, covered = np.random.default_rng(0), 0
+    comparison = compare_runs(timed(1.0), timed(1.0))
+    for _ in range(400):
+        before, after = random.normal(100, 5, 4), random.normal(120, 3, 7)
+        comparison.parts[["before_ms", "after_ms"]] = [before.mean(), after.mean()]
+        comparison.steps_ms = {"before": list(before), "after": list(after)}
+        low, high = comparison.interval()
+        covered += low < 1.2 < high
+    assert 0.92 < covered / 400 < 0.98
+
+
+def test_an_unknown_step_time_does_not_pass_the_gate(tmp_path):
+    once = Side(read_recording(profilers.nsight(tmp_path, Job(steps=1, layers=1, marks=False))))
+    gate = compare_runs(once, once).gate(5)
+    assert not gate.passed and "step time is unknown" in gate.reason
+    with pytest.raises(InputError, match="percentage of 0 or more"):
+        compare_runs(once, once).gate(-1)
+
+
+@pytest.mark.slow
+def test_fail_above_sets_the_exit_code(tmp_path):
+    pair = profilers.nsight(tmp_path, Job()), profilers.xplane(tmp_path, Job(layers=6))
+    done = leverbook("compare", *pair, "--fail-above", "5%", "--out", tmp_path / "out")
+    assert done.returncode == 1, done.stderr
+    assert "at least 14.3% slower, and the limit is 5%" in done.stdout
+    assert read_result(tmp_path / "out")["ratio_interval"] == pytest.approx([8 / 7] * 2)

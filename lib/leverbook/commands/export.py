@@ -15,7 +15,8 @@ from leverbook.schema import convert
 def command(path: str, target: str, ranks: str, steps: str, python_frames: bool) -> int:
     """Write ranks and steps as one trace on one clock, for Perfetto.
 
-    PATH is a trace, a folder of traces or a run folder. TARGET is gzipped if it ends in .gz.
+    PATH is a recording from any profiler, a folder of them or a run folder. TARGET is gzipped if
+    it ends in .gz.
     """
     from leverbook.jobs import is_run, read_run
     from leverbook.traces import export_aligned, read_recording

@@ -1,6 +1,14 @@
 """Claims about where a job's time goes, and their ranking."""
 
-from leverbook.diagnosis.changes import UNPROFILED, Comparison, Side, compare_runs, unlike_sides
+from leverbook.diagnosis.changes import (
+    IDLE,
+    UNPROFILED,
+    Comparison,
+    Gate,
+    Side,
+    compare_runs,
+    unlike_sides,
+)
 from leverbook.diagnosis.claims import Claim, diagnose, rank_claims
 from leverbook.diagnosis.correlation import correlate
 from leverbook.diagnosis.kinds import CLAIM_KINDS
@@ -11,9 +19,11 @@ from leverbook.diagnosis.witnesses import Statement, compare_witnesses
 
 __all__ = [
     "CLAIM_KINDS",
+    "IDLE",
     "UNPROFILED",
     "Claim",
     "Comparison",
+    "Gate",
     "Side",
     "Statement",
     "TelemetryLimits",

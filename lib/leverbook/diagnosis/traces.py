@@ -80,6 +80,7 @@ def claim_basis(recording: Recording, comm_kernels: list[str]) -> dict[str, Any]
                 "rank": s.rank,
                 "file": s.path,
                 "gpu_id": s.source.gpu_id,
+                "steps": s.source.steps,
                 "peak": peaks.index(s.peak) if s.peak else None,
             }
             for s in ranks

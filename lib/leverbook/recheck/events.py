@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Raw, Struct, field
 
-from leverbook.traces.raw import Scan, durations_to_ns, lost_times, overruns, to_ns
+from leverbook.recheck.profilers import read_columns
+from leverbook.traces.raw import Scan, durations_to_ns, format_of, lost_times, overruns, to_ns
 
 _ABSENT = Raw(b"null")
 _ROLES = {
@@ -103,7 +104,15 @@ class Events:
         return self.labels[self.label[row]]
 
 
-def read_events(path: Path, modelled_ops: Collection[str], gpu_id: str | None = None) -> Events:
+def read_events(
+    path: Path,
+    modelled_ops: Collection[str],
+    gpu_id: str | None = None,
+    steps: Sequence[Sequence[int]] = (),
+) -> Events:
+    if file_format := format_of(path):
+        (start, end, ids, label), keys = read_columns(path, file_format, str(gpu_id), steps)
+        return Events(start, end, ids, label, [Label(*key, None) for key in keys])
     numbers: defaultdict[tuple[Any, ...], int] = defaultdict(lambda: len(numbers))
     detailed: dict[Any, bool] = {}
     columns: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in range(4)]

@@ -1,8 +1,9 @@
 """PyTorch profiler traces: read them, link GPU work to its cause, and sum it over ranks."""
 
 from leverbook.traces.activity import IDLE_KINDS, KINDS
-from leverbook.traces.categories import portable_name
+from leverbook.traces.categories import category_of, portable_name
 from leverbook.traces.costs import FAMILIES, MATRIX_FAMILIES, read_op_models
+from leverbook.traces.counters import counter_table, measured_table
 from leverbook.traces.export import export_aligned
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.model import is_kind
@@ -50,8 +51,10 @@ __all__ = [
     "Work",
     "bounds",
     "breakdown",
+    "category_of",
     "clock_offsets",
     "collective_table",
+    "counter_table",
     "event_table",
     "export_aligned",
     "find_straggler",
@@ -65,6 +68,7 @@ __all__ = [
     "load_trace",
     "match_collectives",
     "matrix_tflops",
+    "measured_table",
     "modelled_share",
     "op_summary",
     "path_table",

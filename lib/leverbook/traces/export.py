@@ -13,10 +13,11 @@ import pandas as pd
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, replacing
+from leverbook.traces.finding import EXPORT_MARK, is_export
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, names_at, pick
 from leverbook.traces.ranks import clock_offsets, match_collectives
-from leverbook.traces.recording import EXPORT_MARK, Recording, is_export
+from leverbook.traces.recording import Recording
 from leverbook.traces.steps import host_steps
 from leverbook.traces.summary import Summary
 

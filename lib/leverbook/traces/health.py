@@ -91,6 +91,7 @@ def check_health(
     if not reason and (reason := _stalls(trace, warnings)):
         remedy = RECORD_ALONE
     if reason:
+        remedy = trace.source.record_again or remedy
         trace.withheld = reason
         warnings.append(f"The verdict is withheld, because {reason}. {remedy}")
     trace.warnings = [f"{trace.path.name}: {warning}" for warning in warnings]
@@ -218,8 +219,9 @@ def _unattributed(trace: Trace) -> list[str]:
         ns = int((end - start)[replayed].sum())
         warnings.append(
             f"{ns / NS_PER_MS:,.3f} ms of GPU work ({ns / max((end - start).sum(), 1):.0%}) ran "
-            "under a graph replay and has no op; it is classified by kernel name. "
-            + (_NO_CAPTURE_FITS if trace.replayed else _RECORD_CAPTURE)
+            "under a graph replay and has no op; it is classified by kernel name."
+            + f" {_NO_CAPTURE_FITS if trace.replayed else _RECORD_CAPTURE}"
+            * (trace.source.profiler == "PyTorch")
         )
     if len(calls) and (unlinked := int((ids <= 0).sum())):
         warnings.append(

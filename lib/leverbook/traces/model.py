@@ -80,6 +80,11 @@ class Source:
     inferred_steps: bool = False
     # What is absent (launches, ops, shapes, loader, stacks, steps), and how to record it.
     lacks: dict[str, str] = field(default_factory=dict)
+    # The rest is for profilers other than PyTorch's: the file's form, what to do if events were
+    # lost, and each step's start and end on the file's own clock.
+    file_format: str | None = None
+    record_again: str | None = None
+    steps: list[list[int]] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,7 @@ class Trace:
     # GPU work that the host launched after this time was not recorded.
     recorded_until_ns: int | None = None
     source: Source = field(default_factory=Source)
-    # FLOPs and bytes by kernel, from hardware counters or the compiler.
+    # Hardware counters: their `total`, `calls` and `kernel_ns` by `kernel` and `counter`.
     measured: pd.DataFrame | None = field(default=None, repr=False)
     replayed: Replayed | None = field(default=None, repr=False)
 

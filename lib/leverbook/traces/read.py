@@ -66,6 +66,12 @@ def read_trace(path: PathLike, comm_kernels: Sequence[str] = ()) -> Trace:
     return trace
 
 
+def comm_kernel_search(extra: Sequence[str]) -> Any:
+    """Return a search that finds communication kernels, with the user's own, by their names."""
+    names = [*COMM_KERNELS, *filter(str.strip, extra)]
+    return re.compile("|".join([*map(re.escape, names), _NAMED_AS_COLLECTIVE]), re.I).search
+
+
 def _captures(trace: Trace, skipped: list[str]) -> Iterator[Trace]:
     files = capture_files(trace.path)
     mine = [f for f in files if re.findall(_RANK_IN_NAME, f.name)[:1] in ([], [str(trace.rank)])]
@@ -98,7 +104,7 @@ def _read(file: Path, comm_kernels: Sequence[str]) -> tuple[Trace, Scan[Event], 
             "record again, and let the run reach the profiler's active steps."
         )
     extra = [comm_kernels] if isinstance(comm_kernels, str) else comm_kernels
-    gpu = tables.gpu_frame([*COMM_KERNELS, *filter(str.strip, extra)])
+    gpu = tables.gpu_frame(extra)
     distributed = _mapping(scan.header.get("distributedInfo"))
     trace = Trace(
         path=file,
@@ -207,8 +213,7 @@ class _Tables:
     def gpu_frame(self, comm_kernels: Sequence[str]) -> pd.DataFrame:
         table = self.gpu
         order = np.lexsort((table["end"], table["start"]))
-        patterns = [*map(re.escape, comm_kernels), _NAMED_AS_COLLECTIVE]
-        is_comm = self._matching(table, re.compile("|".join(patterns), re.I).search)
+        is_comm = self._matching(table, comm_kernel_search(comm_kernels))
         category = table.pop("category")
         kind = np.select([(category == 0) & is_comm, category == 1], [1, 2], 0)
         devices = np.array([pid for pid, _ in self._tracks], object)

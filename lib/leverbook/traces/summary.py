@@ -25,7 +25,7 @@ from leverbook.traces.link import ENQUEUES_WORK, event_account
 from leverbook.traces.memory import memory_timeline
 from leverbook.traces.model import NS_PER_MS, Device, Source, Trace, is_kind, named
 from leverbook.traces.ops import Work, by_op, find_work
-from leverbook.traces.profilers import read_traces
+from leverbook.traces.profilers import first_working, read_traces, recording_identity
 from leverbook.traces.roofline import peak_of
 from leverbook.traces.steps import find_steps
 from leverbook.traces.timeline import gpu_timeline
@@ -143,7 +143,7 @@ def load_trace(
     """As `read_trace`, through the cache. The trace may be shared, so do not change it."""
     traces = _load(Path(path), _identity(Path(path)), _names(comm_kernels))
     if gpu_id is None:
-        return traces[0]
+        return first_working(traces)
     for trace in (part for whole in traces for part in split_by_gpu(whole)):
         if trace.source.gpu_id == gpu_id:
             return trace
@@ -158,7 +158,7 @@ def _identity(file: Path) -> str | None:
     captures = [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in capture_files(file)
     ]
-    return (identity := cache.identity(file)) and f"{identity} {captures}"
+    return (identity := recording_identity(file)) and f"{identity} {captures}"
 
 
 def _summaries(
@@ -170,7 +170,11 @@ def _summaries(
 ) -> list[Summary]:
     def compute() -> list[Summary]:
         traces = _load(file, identity, comm_kernels)
-        parts = [p for whole in traces for p in split_by_gpu(whole)] if by_gpu else traces[:1]
+        parts = (
+            [p for whole in traces for p in split_by_gpu(whole)]
+            if by_gpu
+            else [first_working(traces)]
+        )
         summaries = [summarize_trace(trace, gpu, op_models) for trace in parts]
         for summary in summaries:
             summary.comm_kernels = comm_kernels
@@ -253,7 +257,9 @@ def summarize_trace(
         collectives=find_collectives(trace, activity),
         exposed_comm=Intervals.of(activity, is_kind(activity, "communication")),
         critical_path=critical_path(
-            trace, steps, {side: part[work.group] for side, part in excess.items()}
+            trace,
+            steps if len(trace.calls) or trace.gpu.empty else steps[:0],
+            {side: part[work.group] for side, part in excess.items()},
         ),
         memory=memory_timeline(trace),
         events=event_account(trace),

@@ -1,5 +1,19 @@
 """Showing the difference between two runs."""
 
-from leverbook.reports.comparison.waterfall import labelled, show_change, waterfall_chart
+from leverbook.reports.comparison.answer import (
+    describe_noise,
+    show_change,
+    show_changes,
+    show_sides,
+)
+from leverbook.reports.comparison.waterfall import labelled, steps_chart, waterfall_chart
 
-__all__ = ["labelled", "show_change", "waterfall_chart"]
+__all__ = [
+    "describe_noise",
+    "labelled",
+    "show_change",
+    "show_changes",
+    "show_sides",
+    "steps_chart",
+    "waterfall_chart",
+]

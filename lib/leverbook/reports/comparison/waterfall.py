@@ -4,15 +4,15 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.diagnosis import UNPROFILED, Comparison
+from leverbook.diagnosis import IDLE, UNPROFILED, Comparison
 from leverbook.reports.charts import BAD, GOOD, MUTED, WIDTH, alt
-from leverbook.reports.display import Tone, format_number, headline
+from leverbook.reports.display import format_number
 from leverbook.reports.findings import KIND_LABELS
 
-_LABELS = KIND_LABELS | {UNPROFILED: "Not in the profiled steps"}
-# Smaller changes are said to be none, and smaller bars are drawn as one.
-NOTABLE = 0.01
+_LABELS = KIND_LABELS | {UNPROFILED: "Not in the profiled steps", IDLE: "GPU idle, all causes"}
+# Bars smaller than this share of the step are drawn as one.
 DRAWN = 0.003
+MAX_DRAWN_STEPS = 2000
 
 
 def labelled(changes: pd.DataFrame) -> pd.DataFrame:
@@ -23,47 +23,22 @@ def labelled(changes: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def show_change(comparison: Comparison) -> str:
-    """Show the change and its largest parts, and return it as a sentence."""
-    if comparison.withheld:
-        headline(sentence := f"No verdict: {comparison.withheld}.", [], "warn")
-        return sentence
-    before, after = comparison.before_ms, comparison.after_ms
-    subject = "A step" if comparison.per_step else "The trace"
-    tone: Tone = "neutral"
-    verdict = "is about as long"
-    if abs(after - before) >= NOTABLE * before:
-        tone = "good" if after < before else "warn"
-        verdict = f"is {abs(after / before - 1):.0%} {'shorter' if after < before else 'longer'}"
-        if after > 2 * before or before > 10 * after:
-            factor = max(after / before, before / after)
-            verdict = f"is {factor:,.1f} times {'shorter' if after < before else 'as long'}"
-    sentence = (
-        f"{subject} {verdict}: {format_number(before)} ms before, {format_number(after)} ms after."
-    )
-    changes = labelled(comparison.by("kind", "category"))
-    points = [
-        (
-            f"{row.label}: {row.delta_ms:+,.2f} ms,",
-            f"from {row.before_ms:,.2f} to {row.after_ms:,.2f}.",
-        )
-        for row in changes[changes["delta_ms"].abs() >= NOTABLE * before].head(4).itertuples()
-    ]
-    headline(sentence, points, tone)
-    return sentence
+def signed(value: float) -> str:
+    return ("+" if value > 0 else "") + format_number(value)
 
 
 def waterfall_chart(comparison: Comparison) -> Any:
+    """Draw the way from one step time to the other, a bar for each cause."""
     steps = labelled(comparison.waterfall())
     is_small = steps["delta_ms"].abs() < DRAWN * comparison.before_ms
     deltas = dict(zip(steps["label"][~is_small], steps["delta_ms"][~is_small], strict=True))
-    if is_small.any():
+    if abs(steps["delta_ms"][is_small].sum()) >= DRAWN / 10 * comparison.before_ms:
         deltas["All the rest"] = steps["delta_ms"][is_small].sum()
     level = comparison.before_ms
     bars = [("Before", 0.0, level, "total", format_number(level))]
     for label, delta in deltas.items():
         bars.append(
-            (label, level, level + delta, "slower" if delta > 0 else "faster", f"{delta:+,.2f}")
+            (label, level, level + delta, "slower" if delta > 0 else "faster", signed(delta))
         )
         level += delta
     bars.append(("After", 0.0, level, "total", format_number(level)))
@@ -83,3 +58,24 @@ def waterfall_chart(comparison: Comparison) -> Any:
         x="edge:Q", text="ms:N", color=alt.value("#566270")
     )
     return (drawn + figures).properties(width=WIDTH + 60, height=25 * len(rows))
+
+
+def steps_chart(comparison: Comparison) -> Any:
+    """Draw every step of both runs, so that the change can be held against their scatter."""
+    points = [
+        (name.title(), number, ms)
+        for name, steps in comparison.steps_ms.items()
+        for number, ms in enumerate(steps[:MAX_DRAWN_STEPS], 1)
+    ]
+    if comparison.ratio is None or len(points) < 3:
+        return None
+    return (
+        alt.Chart(pd.DataFrame(points, columns=["run", "step", "ms"]))
+        .mark_circle(size=90, opacity=0.6)
+        .encode(
+            x=alt.X("ms:Q", title="Length of each step (ms)", scale=alt.Scale(zero=False)),
+            y=alt.Y("run:N", sort=None, title=None),
+            tooltip=["step:Q", alt.Tooltip("ms:Q", format=",.3f")],
+        )
+        .properties(width=WIDTH + 60, height=80)
+    )
