@@ -51,7 +51,10 @@ def recheck_rank(trace: Mapping[str, Any], basis: Mapping[str, Any]) -> RankFigu
         if stake["rank"] == trace["rank"]
     }
     events = read_events(
-        path, {*basis["ops"], *helpers_of(basis["ops"]), *ops_in(stakes)}, trace.get("gpu_id")
+        path,
+        {*basis["ops"], *helpers_of(basis["ops"]), *ops_in(stakes)},
+        trace.get("gpu_id"),
+        trace.get("steps", ()),
     )
     gpu, steps = events.where("kernel fill copy"), events.where("note", _STEP)
     steps = steps[np.argsort(events.start[steps])]

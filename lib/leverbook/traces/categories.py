@@ -10,18 +10,21 @@ from leverbook.traces.costs import FAMILIES, models_of
 # The first match wins. Each pattern covers both op names and kernel names.
 _PATTERNS = {
     "Optimizer": r"_foreach_(?!copy)|fused_(adam|sgd|lamb|adagrad)|multi_tensor|optimizer",
-    "Attention": r"attention|attn|fmha|flash_(fwd|bwd)|sdpa|mha_|mla_(de|pre)|_fa[234]_C::",
-    "Convolution": r"conv(?!ert)|[wd]grad|fprop|winograd|igemm|im2col",
-    "Normalization": r"(batch|layer|group|rms|instance)_?norm|softmax|bn_(fw|bw)",
+    "Attention": r"attention|attn|fmha|flash_(fwd|bwd)|sdpa|mha_|mla_(de|pre)|_fa[234]_C::"
+    r"|^bwd_kernel_(fuse|dk_dv|dq)",
+    "Convolution": r"conv(?!er[ts])|[wd]grad|fprop|winograd|igemm|im(\dd)?2col",
+    "Normalization": r"(batch|layer|group|rms|instance)_?norm|softmax|bn_(fw|bw)|GradGammaBeta",
     "GEMM": r"::_?(scaled_|int_|grouped_)?(add|b|badd|baddb)?mm|(?<!fb)gemm|gemv|matmul"
-    r"|cijk_|nvjet|linear$|xmma|^bmm_|scaled_mm|wvSplitK|fused_moe|fmoe|fused_experts|moe_stage"
-    r"|^triton_tem_",
+    r"|cijk_|nvjet|linear$|xmma|^bmm_|scaled_mm|wvSpli?tK|fused_moe|fmoe|fused_experts|moe_stage"
+    r"|^triton_tem_|^(void )?mul_mat",
     "Compiled": r"triton",
-    "Indexing": r"index|gather|scatter|embedding|sort|topk|unique|nonzero",
+    "Indexing": r"index|gather|scatter|embedding|sort|topk|unique|nonzero|get_rows",
     "Pooling": r"pool",
-    "Copy": r"copy|memcpy|memset|::cat$|catarray|fill_?$|zero_|transpose|_local_scalar",
+    "Copy": r"copy|memcpy|memset|::cat$|catarray|fill_?$|zero_|transpose|_local_scalar"
+    r"|fillBuffer|reshape_and_cache",
     "Reduction": r"reduce|::(sum|mean|a?max|a?min|argmax|cumsum|any|all|var|std)$|_norm$|loss",
-    "Elementwise": r"elementwise|silu|gelu|dropout|rotary",
+    "Elementwise": r"elementwise|silu|gelu|dropout|rotary|_quant_kernel|EigenMetaKernel"
+    r"|PhiloxRandom|^(loop|input|wrapped)_\w+(\.kd)?$",
 }
 _COMPILED = {category: re.compile(pattern, re.I) for category, pattern in _PATTERNS.items()}
 _LOOP = re.compile("triton_(?:poi|red|per|for|spl)_")
