@@ -131,6 +131,9 @@ class FlightRecorder:
     def start(self) -> None:
         write_json(os.path.join(self.folder, f"process-rank-{self.rank}.json"), self.process)
         atexit.register(self._at_exit)
+        if workers := sys.modules.get("multiprocessing.util"):
+            # A forked worker skips atexit.
+            workers.Finalize(None, self._at_exit, exitpriority=0)
         pipes = {_pipe_for(DUMP_SIGNAL): DUMP_SIGNAL}
         if _ends_on_sigterm():
             pipes[_pipe_for(signal.SIGTERM)] = signal.SIGTERM
