@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,10 @@ import numpy as np
 import pandas as pd
 
 from leverbook.postmortem import memory_kinds as kinds
+from leverbook.postmortem.savings import savings
 from leverbook.postmortem.snapshots import Block, GpuHistory
 from leverbook.runs import Frame, user_frame
 
-_ATTENTION = re.compile(r"attention|attn", re.I)
-_FUSED = re.compile(r"flash|efficient_attention|cudnn_attention")
 EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (PYTORCH_HIP_ALLOC_CONF on ROCm)"
 
 
@@ -126,12 +124,9 @@ class Memory:
         if gpu.times_us and all(gpu.times_us):
             times = np.array([gpu.times_us[0], *gpu.times_us], dtype=float)
             table["seconds"] = (times[picked] - times[0]) / 1e6
-        changes: dict[str, Any] = defaultdict(lambda: np.zeros(len(levels) + 1))
-        for block in gpu.blocks:
-            changes[block.kind][block.born + 1] += block.size
-            changes[block.kind][min(block.freed + 1, len(levels))] -= block.size
-        for kind in filter(changes.__contains__, kinds.KINDS):
-            table[kind] = changes[kind].cumsum()[picked]
+        for kind in kinds.KINDS:
+            if blocks := [block for block in gpu.blocks if block.kind == kind]:
+                table[kind] = gpu.level_of(blocks)[picked]
         return table.assign(reserved=np.array(gpu.reserved, dtype=float)[picked])
 
     @cached_property
@@ -155,52 +150,7 @@ class Memory:
 
         After a failure, `is_enough` says whether the saving covers the request that failed.
         """
-        held: Counter[str] = Counter()
-        for block in self.at_peak:
-            held[block.kind] += block.size
-        active = held[kinds.ACTIVATIONS]
-        scores = sum(
-            block.size
-            for block in self.at_peak
-            if block.kind == kinds.ACTIVATIONS and _holds_attention_scores(block)
-        )
-        sites = Counter[Frame | None]()
-        for block in self.at_peak:
-            sites[kinds.site(block.frames)] += block.size * (block.kind == kinds.ACTIVATIONS)
-        busiest = sites.most_common(1)[0][0] if sites else None
-        around = f", first around {busiest}" if busiest else ""
-        rows = [
-            (
-                "Halve the batch, and accumulate gradients over two of them",
-                (active + held[kinds.BACKWARD_TEMPORARIES]) // 2,
-                "Half of the activations and backward temporaries.",
-            ),
-            (
-                f"Checkpoint activations{around}",
-                active * 2 // 3,
-                "An estimate: two thirds of the activations, for one more forward pass.",
-            ),
-            (
-                "Use torch.nn.functional.scaled_dot_product_attention",
-                scores,
-                "The softmax and score tensors that attention keeps.",
-            ),
-            (
-                "Shard the optimizer's state (ZeRO or FSDP), or keep it in 8 bits",
-                held[kinds.OPTIMIZER_STATE] * 3 // 4,
-                "Three quarters of the state: four ranks, or 8 bits in place of 32.",
-            ),
-            (
-                "Shard the parameters and gradients (FSDP)",
-                (held[kinds.PARAMETERS] + held[kinds.GRADIENTS]) * 3 // 4,
-                "Three quarters of both, over four ranks.",
-            ),
-            (
-                "Pass fused=True to the optimizer",
-                held[kinds.OPTIMIZER_TEMPORARIES],
-                "The temporaries of its step.",
-            ),
-        ]
+        rows = savings(self.gpu, self.at_peak)
         rows = [row for row in rows if row[1] >= max(1, least_share * self.peak_bytes)]
         rows.sort(key=lambda row: -row[1])
         return pd.DataFrame(
@@ -267,13 +217,3 @@ class Memory:
             {"bytes": sum(s), "blocks": len(s), "largest_block_bytes": max(s), "frames": list(key)}
             for key, s in largest
         ]
-
-
-def _holds_attention_scores(block: Block) -> bool:
-    names = [frame.function for frame in block.frames]
-    if any(map(_FUSED.search, names)):
-        return False
-    frames = kinds.python_frames(block.frames)[:4]
-    return any("softmax" in name for name in names) and any(
-        _ATTENTION.search(f"{frame.function} {frame.file.rpartition('/')[2]}") for frame in frames
-    )

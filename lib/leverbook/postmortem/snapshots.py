@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from leverbook.errors import InputError
 from leverbook.postmortem.loading import StackCache, damaged
@@ -56,6 +57,14 @@ class GpuHistory:
     @property
     def peak_entry(self) -> int:
         return self.allocated.index(max(self.allocated)) - 1
+
+    def level_of(self, blocks: list[Block]) -> np.ndarray:
+        """Return the bytes that some blocks hold, at the same moments as `allocated`."""
+        changes = np.zeros(len(self.allocated) + 1)
+        for block in blocks:
+            changes[block.born + 1] += block.size
+            changes[min(block.freed + 1, len(self.allocated))] -= block.size
+        return changes.cumsum()[:-1]
 
     def alive(self, entry: int) -> list[Block]:
         """Return the blocks in use just after an entry."""

@@ -72,6 +72,8 @@ def rank_table(evidence: Evidence, waits: Waits, finding: Finding) -> pd.DataFra
             state = f"never finished {describe(stale[0], waits)}, which others did"
         elif pending := waits.pending.get(rank):
             state = f"waits in {describe(pending[0], waits)}"
+            if rank in evidence.stacks:
+                state = state.removesuffix(f" at {user_frame(evidence.stacks[rank])}")
         elif rank in waits.dumps and waits.dumps[rank].process.reason == "exited":
             state = "had ended"
         where = user_frame(evidence.stacks.get(rank, ()))

@@ -234,7 +234,11 @@ def _the_rest(evidence: Evidence, logged: Finding | None, hang: Hang | None) -> 
         return hang.finding
     if memory and memory.gpu.has_history:
         peak = f"GPU {memory.gpu.device} peaked at {size_text(memory.peak_bytes)}"
-        return Finding("none", f"No allocation failed. {peak}.", basis="snapshot")
+        remedy = ""
+        if growth := memory.growth:
+            peak += f", and each step keeps {size_text(growth.bytes_per_step)} more"
+            remedy = f"{memory.remedies().iloc[0]['change']}, or a longer run will fail."
+        return Finding("none", f"No allocation failed. {peak}.", remedy=remedy, basis="snapshot")
     message = "The snapshot has no history, so it shows neither a failure nor the peak."
     return Finding("unknown", message, remedy=RECORD_MEMORY, basis="snapshot")
 

@@ -272,7 +272,7 @@ class _Reader:
         if traceback.is_harmless:
             event.kind = "harmless"
         elif patterns.LAUNCHER.search(event.text):
-            event.kind = event.kind or "launcher"
+            event.kind, event.frames = event.kind or "launcher", []
         elif event.kind == "echo" and not _is_in_collective(event):
             # A download or a database can lose its connection too.
             event.kind = "exception"
