@@ -184,7 +184,7 @@ class _Sorter:
         is_json = text.lstrip()[:1] in "{[" and _DUMP_KEY.search(text.encode())
         if path.name.startswith("process-rank-"):
             self._take_process(path)
-        elif is_pickle(head) or is_json or re.match(r"c[\w.]+\n\w+\n[(p]", text):
+        elif is_pickle(head) or is_json:
             self._take_data(path)
         elif STACK_HEAD.match(text) and path.stat().st_size < MAX_STACK_FILE_BYTES:
             self._stack_files.append((path, read_text(path, MAX_STACK_FILE_BYTES)))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import io
 import json
 import pickle
+import pickletools
 import resource
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,7 +39,13 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def is_pickle(head: bytes) -> bool:
-    return head.startswith(_PICKLE_MARKS)
+    if head.startswith(_PICKLE_MARKS):
+        return True
+    # The oldest protocols have no mark, and look like text.
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        opcodes = islice(pickletools.genops(head[:4096]), 5)
+        return head[:1] in b"(c}]" and len(list(opcodes)) == 5
+    return False
 
 
 def load_plain(path: Path) -> Any:

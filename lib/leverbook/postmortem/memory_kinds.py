@@ -72,6 +72,7 @@ def classify(gpu: GpuHistory) -> list[int]:
         for block in blocks:
             block.kind = _lasting(kind) if block.freed > blocks[-1].born else _passing(kind)
     _settle_by_size(gpu, phases)
+    _find_unmarked_activations(gpu, phases)
     return steps
 
 
@@ -96,12 +97,6 @@ def _settle_by_size(gpu: GpuHistory, phases: list[tuple[str, list[Block]]]) -> N
             if block.freed < following and (kind == _OPTIMIZER or following != NEVER):
                 is_scratch = kind == _OPTIMIZER or block.freed - blocks[-1].born < 8
                 block.kind = _passing(kind) if is_scratch else block.kind
-    # Code that uses no modules has no `forward`, but the backward pass frees its activations.
-    spans = [(blocks[0].born, blocks[-1].born) for kind, blocks in phases if kind == _BACKWARD]
-    for block in gpu.blocks:
-        index = bisect_right(spans, (block.freed, NEVER)) - 1
-        if block.kind == OTHER and index >= 0 and block.freed <= spans[index][1]:
-            block.kind = ACTIVATIONS
     # A parameter has the size of its gradient, and so has each piece of its optimizer state.
     passes = ([b.size for b in blocks if b.kind == GRADIENTS] for _, blocks in phases)
     sizes = Counter(max(passes, key=len, default=[]))
@@ -117,6 +112,17 @@ def _settle_by_size(gpu: GpuHistory, phases: list[tuple[str, list[Block]]]) -> N
             block.kind = PARAMETERS
         elif block.freed == NEVER or (phase >= 0 and phases[phase][0] == _OPTIMIZER):
             block.kind = OPTIMIZER_STATE
+        else:
+            block.kind = GRADIENTS
+
+
+def _find_unmarked_activations(gpu: GpuHistory, phases: list[tuple[str, list[Block]]]) -> None:
+    """A block with no `forward` in its stack is an activation if the backward pass frees it."""
+    ends = [BEFORE, *(blocks[-1].born for _, blocks in phases)]
+    for block in gpu.blocks:
+        phase = bisect_right(ends, block.freed) - 1
+        if block.kind in (OTHER, UNRECORDED) and phase < len(phases):
+            block.kind = ACTIVATIONS if phases[phase][0] == _BACKWARD else block.kind
 
 
 def _step_starts(phases: list[tuple[str, list[Block]]], recorded: list[Block]) -> list[int]:

@@ -7,6 +7,7 @@ import signal
 from dataclasses import replace
 
 from leverbook.postmortem.evidence import Evidence
+from leverbook.postmortem.flight_recorder import Call
 from leverbook.postmortem.hangs import Hang, describe, find_hang
 from leverbook.postmortem.memory import EXPANDABLE, Memory, Shortage, size_text
 from leverbook.postmortem.stacks import is_communicating
@@ -27,7 +28,8 @@ RECORD_MEMORY = (
     "To see what filled the GPU, start the job with leverbook run --memory-history, or call "
     "torch.cuda.memory._record_memory_history() early and _dump_snapshot() at the failure."
 )
-_OWN_ERRORS = ("hardware", "host_out_of_memory", "gpu_out_of_memory", "script_error", "network")
+_BY_THE_SCRIPT = ("host_out_of_memory", "gpu_out_of_memory", "script_error")
+_OWN_ERRORS = (*_BY_THE_SCRIPT, "hardware", "network")
 _ENDED_BY_US = ("stalled", "time_limit")
 _SIZE = r"(\d{1,9}(?:\.\d+)?) (bytes|[KMG]iB)"
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -66,9 +68,13 @@ def conclude(
         or _the_rest(evidence, logged, hang)
     )
     is_alone = evidence.run and evidence.stated_world_size == 1 and evidence.logs.tasks_are_ranks
-    if is_alone and not finding.ranks and finding.cause in _OWN_ERRORS[1:4]:
+    if is_alone and not (finding.ranks or any(evidence.hosts)) and finding.cause in _BY_THE_SCRIPT:
         finding = replace(finding, ranks=[0])
-    return _explain_memory(finding, evidence.memory) if finding.cause == _OWN_ERRORS[2] else finding
+    return (
+        _explain_memory(finding, evidence.memory)
+        if finding.cause == "gpu_out_of_memory"
+        else finding
+    )
 
 
 def explain(evidence: Evidence) -> Finding:
@@ -152,7 +158,7 @@ def _mismatch(logged: Finding | None, waits: Waits, hang: Hang | None) -> Findin
         return logged
     # The rank with the smaller tensor aborts and leaves no dump, whichever of the two is wrong.
     last = {rank: dump.calls[-1] for rank, dump in waits.dumps.items() if dump.calls}
-    newest = max(last.values(), key=lambda call: call.time_ns, default=None)
+    newest = _newest_call(waits)
     calls = {rank: call for rank, call in last.items() if newest and call[:2] == newest[:2]}
     odd = [rank for rank, call in calls.items() if waits.departs_from_habit(rank, call)]
     if newest and len(calls) == 1 and odd:
@@ -171,11 +177,16 @@ def _mismatch(logged: Finding | None, waits: Waits, hang: Hang | None) -> Findin
     return logged
 
 
+def _newest_call(waits: Waits) -> Call | None:
+    last = (dump.calls[-1] for dump in waits.dumps.values() if dump.calls)
+    return max(last, key=lambda call: call.time_ns, default=None)
+
+
 def _vanished(
     evidence: Evidence, logged: Finding | None, waits: Waits, hang: Hang | None
 ) -> Finding | None:
     """A rank that died without a word. Its peers' waiting is no hang."""
-    run, call = evidence.run, hang and hang.call
+    run, call = evidence.run, (hang and hang.call) or _newest_call(waits)
     code = (
         run.manifest.exit_code if run and run.failure and run.failure.cause != "stalled" else None
     )
@@ -184,7 +195,7 @@ def _vanished(
     gone = gone if len(gone) == 1 or 2 * len(gone) < len(evidence.processes) else []
     if logged and logged.basis in ("killed", "worker_killed"):
         finding = replace(logged, ranks=logged.ranks or gone)
-    elif gone or code == 128 + signal.SIGKILL:
+    elif (gone and not (logged and logged.cause == "hang")) or code == 128 + signal.SIGKILL:
         who = sentence(name_ranks(gone, "the job"))
         message = f"{who} died without an error or a dump, so it was most likely killed (SIGKILL)."
         if code == 128 + signal.SIGKILL:
@@ -194,7 +205,7 @@ def _vanished(
         return None
     if not (call and finding.ranks):
         return finding
-    message = f"{finding.message} The others lost it in {describe(call, waits)}."
+    message = f"{finding.message} The others had reached {describe(call, waits)}."
     return replace(finding, message=message, where=finding.where or call.op.where)
 
 
