@@ -100,6 +100,24 @@ def roofline(
     return with_rates(table), pd.DataFrame(of_rows)
 
 
+def unused_models(trace: Trace, work: pd.DataFrame, op_models: Sequence[OwnModel]) -> list[str]:
+    """Warn of each of the user's models that counted no call."""
+    warnings = []
+    for model in op_models:
+        names = [name for name in {*work["op"], *work["kernel"]} if model.fits(name)]
+        named = work[work["op"].isin(names) | work["kernel"].isin(names)]
+        if (named["family"] == model.family).any():
+            continue
+        if named.empty:
+            why = "no op that launches a kernel, and no kernel, has that name"
+        elif shape := named["shape"].iloc[0]:
+            why = f"its inputs or formulas do not fit the recorded sizes, {shape}"
+        else:
+            why = "no shapes were recorded for it; record with record_shapes=True"
+        warnings.append(f"{trace.path.name}: Your model of {model.op} was not used: {why}.")
+    return warnings
+
+
 def _column(values: list[Any], dtype: str) -> Any:
     return pd.array(values, dtype) if dtype == "str" else np.array(values, dtype)
 

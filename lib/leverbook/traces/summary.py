@@ -26,7 +26,7 @@ from leverbook.traces.memory import memory_timeline
 from leverbook.traces.model import NS_PER_MS, Device, Source, Trace, is_kind, named
 from leverbook.traces.ops import Work, by_op, find_work
 from leverbook.traces.profilers import first_working, read_traces, recording_identity
-from leverbook.traces.roofline import peak_of
+from leverbook.traces.roofline import peak_of, unused_models
 from leverbook.traces.steps import find_steps
 from leverbook.traces.timeline import gpu_timeline
 
@@ -237,7 +237,7 @@ def summarize_trace(
         peak=peak,
         is_synthetic=trace.is_synthetic,
         has_host_ops=not (trace.ops.empty and trace.annotations.empty),
-        warnings=list(trace.warnings),
+        warnings=trace.warnings + unused_models(trace, table, op_models),
         withheld=trace.withheld,
         origin_ns=trace.origin_ns,
         window_ms=window.total / NS_PER_MS,

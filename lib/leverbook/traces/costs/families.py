@@ -95,7 +95,7 @@ def call_cost(call: Call, own_models: Sequence[tuple[str, Model]] = ()) -> Cost 
             dtype, flops, moved = model(call)
             if 0 < moved < 2**62 and 0 <= flops < 2**62:
                 return Cost(family, dtype, round(flops), max(round(moved), 1))
-        except (LookupError, StopIteration, TypeError, ValueError, ArithmeticError):
+        except (LookupError, StopIteration, TypeError, ValueError, ArithmeticError, AttributeError):
             continue
     return None
 
