@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN ?=
 
+# The tests start Python hundreds of times, and each start would compile again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick test-long lint bench
 
 demo: .venv/installed

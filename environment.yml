@@ -14,6 +14,7 @@ dependencies:
   - papermill>=2.6
   - pyarrow>=17
   - pytest
+  - scipy>=1.13
   - pip
   - pip:
       # conda-forge has no scrapbook. Leverbook itself brings its smaller dependencies.

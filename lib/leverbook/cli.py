@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import pkgutil
 import signal
 import sys
@@ -61,8 +62,8 @@ def _run() -> int:
     try:
         return int(leverbook.main(prog_name="leverbook", standalone_mode=False) or Exit.DONE)
     except click.ClickException as error:
-        error.message = hide(error.message)
-        error.show()
+        error.show(said := io.StringIO())
+        click.echo(hide(said.getvalue()), err=True, nl=False)
         return Exit.REFUSED
     except InputError as error:
         click.echo(hide(f"leverbook: {error}"), err=True)

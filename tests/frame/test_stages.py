@@ -12,6 +12,7 @@ from leverbook.commands.common import StageOptions
 from leverbook.reports import check_parameters
 from leverbook.stage.folder import stage_folder
 from support import LEVERBOOK, ROOT, leverbook
+from support.stages import stage_names
 
 DECLARED = "out: str = None\njob: str = None\nfast: bool = True\nnodes: list[int] = [1]"
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -63,6 +64,7 @@ def test_flags_beat_set_which_beats_files(tmp_path):
     assert options.parameters("compare", before="flag", after=None) == expected
 
 
+@pytest.mark.slow
 def test_our_fault_is_exit_4_with_a_traceback_and_the_notebook(tmp_path):
     done = leverbook(*edited_notebook(tmp_path, "1 / 0"))
     assert done.returncode == 4
@@ -70,6 +72,7 @@ def test_our_fault_is_exit_4_with_a_traceback_and_the_notebook(tmp_path):
     assert (tmp_path / "out" / "compare.ipynb").exists()
 
 
+@pytest.mark.slow
 def test_sigterm_reaches_the_notebooks_cleanup(tmp_path):
     cell = """import pathlib, sys, time
 try:
@@ -87,6 +90,7 @@ finally:
     assert (tmp_path / "out" / "cleaned").exists()
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_kernel_as_well_is_an_interrupt_and_no_fault(tmp_path):
     cell = "import os, sys, time\nprint(os.getpid(), file=sys.stderr, flush=True)\ntime.sleep(500)"
     command = [*LEVERBOOK, *edited_notebook(tmp_path, cell)]
@@ -116,9 +120,7 @@ def test_notebook_is_committed_clean_and_checks_its_parameters(path):
     assert "check_parameters(globals())" in "".join(cells[1]["source"])
 
 
-@pytest.mark.parametrize(
-    "stage", ["analyze", "compare", "launch", "scaling", "optimize", "fingerprint", "sweep", "plan"]
-)
+@pytest.mark.parametrize("stage", stage_names())
 def test_example_parameters_are_accepted(stage):
     options = StageOptions(None, (str(ROOT / "parameters" / f"{stage}.yaml"),), (), None)
     assert options.parameters("iter" if stage == "optimize" else stage)

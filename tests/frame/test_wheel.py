@@ -4,9 +4,12 @@ import sys
 import sysconfig
 import zipfile
 
+import pytest
+
 from support import ROOT, read_result
 
 
+@pytest.mark.slow
 def test_wheel_works_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

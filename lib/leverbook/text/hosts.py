@@ -9,6 +9,7 @@ import hostlist
 
 from leverbook.errors import InputError
 
+MAX_HOSTS: int = hostlist.MAX_SIZE
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # Commas, semicolons and spaces part names, except inside brackets.
 _ITEM = re.compile(r"(?:[^\s,;\[]|\[[^\]]*\]?)+")
@@ -20,7 +21,11 @@ def expand_hosts(entries: str | Iterable[str], source: str = "the host list") ->
     for item in _ITEM.findall(entries if isinstance(entries, str) else ",".join(entries)):
         try:
             expanded = hostlist.expand_hostlist(re.sub(r"\s", "", item).strip("\"'"))
-        except hostlist.BadHostlist:
+        except hostlist.BadHostlist as error:
+            if "too large" in str(error):
+                raise InputError(
+                    f"{source}: '{item:.80}' names over {MAX_HOSTS:,} hosts; check its ranges."
+                ) from None
             expanded = [item]
         if not all(map(_NAME.fullmatch, expanded)):
             raise InputError(
