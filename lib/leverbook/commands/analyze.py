@@ -23,10 +23,11 @@ from leverbook.commands.common import StageOptions, stage_options
     help="Count kernels whose name holds TEXT as communication. May be repeated.",
 )
 @click.option("--gpu", metavar="NAME", help="Use this GPU's peaks, such as MI300X.")
+@click.option("--op-models", metavar="FILE", help="FLOP and byte models of your own ops.")
 @click.option("--executor", metavar="WHERE", help="local, slurm or a Dask scheduler's address.")
 @stage_options
 def command(options: StageOptions, **flags: Any) -> int:
-    """Find where the time goes, and verify each finding.
+    """Say what to change in a job, and what that will save.
 
     PATH is a profiler trace, a folder with one per rank, or a run folder. Traces or telemetry
     alone are enough.

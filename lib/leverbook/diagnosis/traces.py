@@ -9,7 +9,6 @@ import pandas as pd
 
 from leverbook.diagnosis import wording
 from leverbook.diagnosis.claims import Claim, rank_claims
-from leverbook.files import plain
 from leverbook.hardware import Gpu
 from leverbook.traces import (
     IDLE_KINDS,
@@ -18,20 +17,21 @@ from leverbook.traces import (
     find_straggler,
     idle_table,
     is_pipeline_bound,
+    lateness_table,
     launch_figures,
-    match_collectives,
     path_table,
-    read_recording,
     roofline_table,
-    sample_folder,
     waiting_shares,
 )
 
 EVIDENCE_ROWS = 3
 
 
-def trace_claims(recording: Recording, matched: pd.DataFrame) -> list[Claim]:
-    """Return a claim for each kind of time that the ranks lose; none if the verdict is withheld."""
+def trace_claims(recording: Recording, matched: pd.DataFrame, replay: bool = True) -> list[Claim]:
+    """Return a claim for each kind of time that the ranks lose; none if the verdict is withheld.
+
+    With `replay`, each also gets the share of a step that removing its whole kind would save.
+    """
     ranks = recording.judged
     if not ranks:
         return []
@@ -56,7 +56,7 @@ def trace_claims(recording: Recording, matched: pd.DataFrame) -> list[Claim]:
             for side, share in beyond.items()
         ),
     ]
-    paths = path_table(recording)
+    paths = path_table(recording) if replay else pd.DataFrame()
     savings = dict(zip(paths["kind"], paths["saving"], strict=True)) if len(paths) else {}
     # One rank's replay cannot tell its waiting from its transfers.
     if waiting > shares["communication"] / 10:
@@ -162,6 +162,12 @@ def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) 
         if late is None:
             return Claim("straggler", share, *wording.BUBBLES, evidence, details={"pipeline": True})
     claim = Claim("straggler", share, *wording.straggler(recording, late)[1:], evidence)
+    if late is None and max(len(summary.steps) for summary in recording.judged) < 2:
+        latest = lateness_table(recording, matched).iloc[0]
+        claim.finding = (
+            f"Rank {latest['rank']} is late most, and causes {latest['blame']:.0%} of the waiting. "
+            "In a single step it may only have started late: record several to tell."
+        )
     if late:
         claim.rank, claim.host = late.rank, late.host
         claim.details = {"doing": late.kind, "whole_host": late.whole_host}
@@ -183,11 +189,3 @@ def _roofline_claim(side: str, share: float, rows: pd.DataFrame) -> Claim:
     limit = "compute" if side == "compute" else "memory bandwidth"
     finding = f"Ops bound by {limit} run slower than the device can, most of all {worst[0]}."
     return Claim(side, share, finding, wording.roofline(side, *worst[1:]), evidence)
-
-
-def sample_result() -> dict[str, Any]:
-    """Return what the recheck needs of an analysis, for the embedded sample."""
-    recording = read_recording(folder := sample_folder())
-    claims = [claim.record() for claim in trace_claims(recording, match_collectives(recording))]
-    basis = claim_basis(recording, [])
-    return plain({"path": folder, "withheld": None, "foms": {}, "claims": claims, "basis": basis})

@@ -13,6 +13,7 @@ __all__ = ["BAD", "GOOD", "MUTED", "PALETTE", "WARN", "WIDTH", "alt", "chart_spe
 
 # Fixed, because a "container" width sends JupyterLab into a redraw loop.
 WIDTH = 720
+FULL_WIDTH = 940
 PALETTE = [
     "#2f6db5",
     "#e8871e",

@@ -37,13 +37,13 @@ class Link(NamedTuple):
 def say(*sentences: str) -> None:
     """Show a paragraph."""
     if text := " ".join(filter(None, sentences)):
-        show_html(f"<p>{_prose(text)}</p>", text)
+        show_html(f"<p>{prose(text)}</p>", text)
 
 
 def alert(*sentences: str, tone: Tone = "warn") -> None:
     """Show each sentence as a notice. With none, show nothing."""
     if sentences:
-        notices = (f'<p class="lb-alert lb-{tone}">{_prose(text)}</p>' for text in sentences)
+        notices = (f'<p class="lb-alert lb-{tone}">{prose(text)}</p>' for text in sentences)
         show_html("".join(notices), "\n".join(sentences))
 
 
@@ -53,7 +53,7 @@ def headline(
     """Show a stage's answer. A point is a sentence, or a bold lead and the text after it."""
     pairs = _pairs(points)
     show_html(
-        f'<div class="lb-headline lb-{tone}"><h2>{_prose(answer)}</h2>{_bullets(pairs)}</div>',
+        f'<div class="lb-headline lb-{tone}"><h2>{prose(answer)}</h2>{_bullets(pairs)}</div>',
         "\n".join([answer, *(f"- {lead} {text}" for lead, text in pairs)]),
     )
 
@@ -156,7 +156,7 @@ def _sort_key(value: Any) -> str:
     return f' data-order="{value:.10g}"' if _is_number(value) else ' data-order=""'
 
 
-def _prose(text: str) -> str:
+def prose(text: str) -> str:
     """Escape a sentence, and set what it has between backticks as code."""
     return _BACKTICKS.sub(r"<code>\1</code>", escape(text))
 
@@ -176,7 +176,7 @@ def _cell(value: Any, spec: str) -> str:
     text = str(value)
     is_sentence = text.endswith((".", "?"))
     if len(text) <= LONG_TEXT_CHARS or is_sentence:
-        return _prose(text)
+        return prose(text)
     return _folded(f"<code>{escape(text)}</code>", text[: LONG_TEXT_CHARS - 20] + "…")
 
 
@@ -187,8 +187,8 @@ def _pairs(points: Iterable[str | tuple[str, str]]) -> list[tuple[str, str]]:
 def _bullets(pairs: list[tuple[str, str]]) -> str:
     items = ""
     for lead, text in pairs:
-        first, *more = _prose(text).split("\n")
-        items += f"<li><b>{_prose(lead)}</b> {first}{''.join(f'<div>{m}</div>' for m in more)}</li>"
+        first, *more = prose(text).split("\n")
+        items += f"<li><b>{prose(lead)}</b> {first}{''.join(f'<div>{m}</div>' for m in more)}</li>"
     return f"<ul>{items}</ul>" if items else ""
 
 

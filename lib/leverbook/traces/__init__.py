@@ -6,7 +6,7 @@ from leverbook.traces.costs import FAMILIES, MATRIX_FAMILIES, read_op_models
 from leverbook.traces.counters import counter_table, measured_table
 from leverbook.traces.export import export_aligned
 from leverbook.traces.intervals import Intervals, bounds
-from leverbook.traces.model import is_kind
+from leverbook.traces.model import is_kind, named, names_at, pick
 from leverbook.traces.ops import Work, op_summary
 from leverbook.traces.overview import (
     breakdown,
@@ -32,6 +32,10 @@ from leverbook.traces.ranks import (
     waiting_shares,
 )
 from leverbook.traces.recording import Recording, read_recording
+from leverbook.traces.replayed_job import ReplayedJob
+from leverbook.traces.replayed_rank import ReplayedRank
+from leverbook.traces.step_graph import Change
+from leverbook.traces.step_tasks import Task
 from leverbook.traces.stragglers import Straggler, find_straggler, is_pipeline_bound, lateness_table
 from leverbook.traces.summary import Summary, load_trace, summarize
 from leverbook.traces.synthetic import sample_folder
@@ -43,10 +47,14 @@ __all__ = [
     "IDLE_KINDS",
     "KINDS",
     "MATRIX_FAMILIES",
+    "Change",
     "Intervals",
     "Recording",
+    "ReplayedJob",
+    "ReplayedRank",
     "Straggler",
     "Summary",
+    "Task",
     "TraceViews",
     "Work",
     "bounds",
@@ -70,8 +78,11 @@ __all__ = [
     "matrix_tflops",
     "measured_table",
     "modelled_share",
+    "named",
+    "names_at",
     "op_summary",
     "path_table",
+    "pick",
     "portable_name",
     "rank_table",
     "read_op_models",

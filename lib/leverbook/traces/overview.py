@@ -13,6 +13,8 @@ from leverbook.traces.roofline import with_rates
 from leverbook.traces.summary import Summary
 
 PLACES = ("phase", "annotation", "module")
+# The critical path needs a rank's whole trace again, so a few ranks stand for all.
+_PATH_RANKS = 5
 TIMELINE_FIGURES = ("span", "busy", "compute", "exposed_comm", "exposed_memcpy", "idle")
 
 
@@ -174,7 +176,8 @@ def event_table(recording: Recording) -> pd.DataFrame:
 
 def path_table(recording: Recording) -> pd.DataFrame:
     """Return a step's critical path by kind, and the replayed saving from removing each."""
-    paths = stacked(recording.judged, "critical_path")
+    judged = recording.judged
+    paths = stacked(judged[:: len(judged) // _PATH_RANKS + 1], "critical_path")
     return (
         paths.groupby("kind", sort=False)[["path_ms", "saving"]].mean().reset_index()
         if len(paths)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,6 @@ class Summary:
     roofline: pd.DataFrame = field(repr=False)
     collectives: pd.DataFrame = field(repr=False)
     exposed_comm: Intervals = field(repr=False)
-    critical_path: pd.DataFrame = field(repr=False)
     memory: pd.DataFrame = field(repr=False)
     events: pd.DataFrame = field(repr=False)
     source: Source = field(default_factory=Source)
@@ -91,6 +91,12 @@ class Summary:
         """Return the trace, and its work event by event, exactly as they were summarized."""
         trace = self.load()
         return trace, _work_of(trace, self.peak, self.op_models)
+
+    @cached_property
+    def critical_path(self) -> pd.DataFrame:
+        """A step's `path_ms` by kind, and the replayed `saving` without each. Found when asked."""
+        trace, work = self.load_work()
+        return critical_path(trace, self.steps, work)
 
     def matrix_flops(self) -> pd.Series | None:
         """Return a steady step's matrix FLOPs by type; None unless nearly all have a model.
@@ -256,11 +262,6 @@ def summarize_trace(
         roofline=work.roofline,
         collectives=find_collectives(trace, activity),
         exposed_comm=Intervals.of(activity, is_kind(activity, "communication")),
-        critical_path=critical_path(
-            trace,
-            steps if len(trace.calls) or trace.gpu.empty else steps[:0],
-            {side: part[work.group] for side, part in excess.items()},
-        ),
         memory=memory_timeline(trace),
         events=event_account(trace),
         source=trace.source,

@@ -1,11 +1,27 @@
 """Charts and sentences about traces."""
 
-from leverbook.reports.analysis.breakdowns import describe_coverage, show_breakdowns, show_kernels
+from leverbook.diagnosis import describe_coverage
+from leverbook.reports.analysis.breakdowns import show_breakdowns, show_kernels
+from leverbook.reports.analysis.sensors import (
+    show_agreement,
+    show_gpu_sensors,
+    show_host_sensors,
+    show_sensor_counters,
+    show_sensor_energy,
+    show_sensor_totals,
+)
 from leverbook.reports.analysis.sentences import (
     describe_launches,
     describe_peak,
     describe_steps,
     show_overview,
+)
+from leverbook.reports.analysis.step_timeline import show_step_timeline, timeline_chart
+from leverbook.reports.analysis.tables import (
+    filled_columns,
+    show_gpu_times,
+    show_run_platform,
+    show_warnings,
 )
 from leverbook.reports.analysis.time_charts import (
     critical_path_chart,
@@ -25,14 +41,26 @@ __all__ = [
     "describe_launches",
     "describe_peak",
     "describe_steps",
+    "filled_columns",
     "lateness_chart",
     "memory_chart",
     "rank_chart",
     "roofline_chart",
+    "show_agreement",
     "show_breakdowns",
+    "show_gpu_sensors",
+    "show_gpu_times",
+    "show_host_sensors",
     "show_kernels",
     "show_overview",
+    "show_run_platform",
+    "show_sensor_counters",
+    "show_sensor_energy",
+    "show_sensor_totals",
+    "show_step_timeline",
+    "show_warnings",
     "step_chart",
     "strip_chart",
+    "timeline_chart",
     "with_labels",
 ]

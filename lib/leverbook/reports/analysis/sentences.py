@@ -65,7 +65,7 @@ def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
     if recording.judged and not any(summary.has_host_ops for summary in recording.judged):
         caveats.append(
             "No ops were recorded, so idle time cannot be traced to the data loader or an op; "
-            "add ProfilerActivity.CPU."
+            "add `ProfilerActivity.CPU`."
         )
     traced, timed = recording.step_time_s, foms.get("step_time_s")
     if traced and timed and traced > NOTABLE_OVERHEAD * timed:
@@ -116,16 +116,14 @@ def describe_launches(figures: Mapping[str, float]) -> str:
 def describe_peak(recording: Recording, modelled: pd.DataFrame, work: pd.DataFrame) -> str:
     if not recording.has_gpu:
         return ""
-    total_ms = work[work["category"] != "Communication"]["gpu_ms"].sum()
-    if modelled.empty or not total_ms:
-        return "No op has a model: that needs record_shapes=True, and no graph replay."
-    covered = f"Modelled ops take {modelled['gpu_ms'].sum() / total_ms:.0%} of the ops' GPU time."
+    if modelled.empty:
+        return ""
     first = recording.shown[0]
     if not (peak := first.peak):
         return (
-            f"{covered} No peak is known for {first.device.name or 'this unnamed GPU'}, so "
-            "there are rates but no roofline. Name the GPU with --gpu, "
-            "or set peak_tflops and peak_tb_per_s."
+            f"No peak is known for {first.device.name or 'this unnamed GPU'}, so "
+            "there are rates but no roofline. Name the GPU with `--gpu`, "
+            "or set `peak_tflops` and `peak_tb_per_s`."
         )
     part = f", scaled to a partition of {peak.compute_units} units" if peak.card_share < 1 else ""
-    return f"{covered} Peaks are for the {peak.name}{part}, from {peak.source}."
+    return f"Peaks are for the {peak.name}{part}, from {peak.source}."

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from leverbook.reports.charts import BAD, MUTED, PALETTE, alt
+from leverbook.reports.charts import BAD, FULL_WIDTH, MUTED, PALETTE, alt
 from leverbook.reports.findings import KIND_LABELS
 from leverbook.traces import KINDS, Recording
 
-FULL_WIDTH = 940
 # Cool colours for a working GPU, warm ones for an idle one.
 COLOURS = {
     "compute": "#2f6db5",
@@ -189,7 +188,7 @@ def step_chart(steps: pd.DataFrame) -> Any:
 
 
 def critical_path_chart(path: pd.DataFrame) -> Any:
-    rows = with_labels(path[path["path_ms"] > 0].drop(columns="saving")) if len(path) else path
+    rows = with_labels(path.loc[path["path_ms"] > 0, ["kind", "path_ms"]]) if len(path) else path
     if rows.empty:
         return None
     return (

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from leverbook.reports.analysis.time_charts import FULL_WIDTH
-from leverbook.reports.charts import BAD, MUTED, PALETTE, alt
+from leverbook.reports.charts import BAD, FULL_WIDTH, MUTED, PALETTE, alt
 from leverbook.reports.telemetry.tables import LABELS
 
 if TYPE_CHECKING:

@@ -1,0 +1,60 @@
+"""Matrix products or convolutions run in plain fp32, on a GPU that is far faster in 16 bits.
+
+Kernel names are enough where shapes are missing. Not TF32 kernels, and not 16-bit kernels that
+name their fp32 accumulator.
+"""
+
+from __future__ import annotations
+
+import re
+
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, a_step, shortened
+from leverbook.traces import ReplayedJob, ReplayedRank
+
+_FP32_KERNELS = (
+    r"sgemm|scudnn|simt_s|f32f32_f32f32|^Cijk_[A-Za-z]+_[A-Za-z]+_S(B|_)|_fp32_"
+    r"|(dgrad|wgrad)\w*_engine\w*<float|implicit_convolve\w*<float"
+)
+_MATRIX_CORE_KERNELS = r"(?i)tf32|xf32|tensorop|s1688|s16816|h884|h1688|f16|fp16|half|f8|fp8|_S_MX_"
+_NO_MATRIX_CORES = re.compile(r"GTX|\b(K[248]0|[MP][46]0?|G?P100)\b")
+_FP16_ONLY = re.compile(r"V100|\bT4\b|RTX 20|TITAN|Quadro")
+
+
+def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
+    device = rank.trace.device.name or ""
+    if not rank.has_gpu or _NO_MATRIX_CORES.search(device):
+        return None
+    is_matrix = rank.is_compute & ~rank.explained & rank.matches("category", "GEMM|Convolution")
+    dtype = rank.column("dtype")
+    tasks = is_matrix & ((dtype == "fp32") | (dtype == "") & rank.matches("kernel", _FP32_KERNELS))
+    # An op's helper kernels go with its main one.
+    on_cores = rank.is_compute & rank.matches("kernel", _MATRIX_CORE_KERNELS)
+    tasks &= ~rank.same_call(on_cores)
+    if not tasks.any():
+        return None
+    if _FP16_ONLY.search(device) or (
+        (tasks & rank.matches("kernel", "^(volta|turing)_")).any() and not device
+    ):
+        narrow, levers = "float16", []
+        change = "Run under fp16 autocast, since this GPU has neither bf16 nor TF32"
+        change += ", with a `GradScaler`." if rank.trains else "."
+    else:
+        narrow, levers = "bfloat16", ["bf16_autocast"]
+        change = "Run under bf16 autocast."
+        if not rank.is_amd:
+            levers = ["tf32", "bf16_autocast"]
+            change += ' To stay in fp32, allow TF32: `torch.set_float32_matmul_precision("high")`.'
+    has_convolutions = (tasks & rank.matches("category", "Convolution")).any()
+    subject = "Convolutions and matrix products" if has_convolutions else "Matrix products"
+    cores = "far below the matrix cores' 16-bit rate" if rank.is_amd else "without the tensor cores"
+    return Match(
+        "Use mixed precision",
+        f"{subject} take {a_step(rank, rank.graph.length[tasks].sum())} in fp32, {cores}.",
+        f"{change} Check that accuracy holds.",
+        Stake(kernels=tasks),
+        shortened(tasks, 0.7, 0.5, 0.2),
+        f'with torch.autocast("cuda", dtype=torch.{narrow}): out = model(batch)',
+        levers,
+        tasks=tasks,
+        explains=tasks,
+    )

@@ -1,0 +1,90 @@
+"""A kernel that is fused already, and is no plain matrix product, runs far below its roofline.
+
+Another back end may be faster, or may not, so the range starts at nothing.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from leverbook.diagnosis.patterns.inefficient_gemm import LARGE_KERNEL_NS
+from leverbook.diagnosis.patterns.match import (
+    AdviceLimits,
+    Match,
+    Stake,
+    a_step,
+    short_op,
+    shortened,
+)
+from leverbook.traces import ReplayedJob, ReplayedRank
+
+_TARGET = 0.7
+_NAMES = {
+    "attention": "attention",
+    "convolution": "convolution",
+    "normalization": "normalization",
+    "grouped_gemm": "expert",
+    "pooling": "pooling",
+    "compiled": "compiled",
+}
+
+
+def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
+    graph, efficiency, family = rank.graph, rank.column("efficiency", np.nan), rank.column("family")
+    slow = rank.is_compute & ~rank.explained & rank.runs_alone & (efficiency < limits.slow_below)
+    slow &= rank.same_call(graph.length >= LARGE_KERNEL_NS) & np.isin(family, list(_NAMES))
+    if not rank.has_gpu or not slow.any():
+        return None
+    best = efficiency / _TARGET
+    lost = {name: (graph.length * (1 - best))[slow & (family == name)].sum() for name in _NAMES}
+    worst = max(lost, key=lost.__getitem__)
+    slow &= family == worst
+    top = rank.largest(slow).iloc[0]
+    reached = np.average(efficiency[slow], weights=graph.length[slow])
+    change, snippet, levers = _remedy(rank, worst, top["op"])
+    return Match(
+        f"Try another {_NAMES[worst]} kernel",
+        f"The {_NAMES[worst]} kernels take {a_step(rank, graph.length[slow].sum())} at "
+        f"{reached:.0%} of the attainable rate, most of all {short_op(top['op'])}"
+        f"{f' of {shape}' if (shape := top['shape'].split(', ')[0]) else ''}.",
+        change,
+        Stake(kernels=slow),
+        shortened(slow, 1, (1 + best) / 2, best),
+        snippet,
+        levers,
+        tasks=slow,
+        explains=slow,
+    )
+
+
+def _remedy(rank: ReplayedRank, family: str, op: str) -> tuple[str, str | None, list[str]]:
+    compiled = "model = torch.compile(model)"
+    if family == "attention" and not op.startswith("aten::"):
+        other = "AITER" if rank.is_amd else "FlashAttention 3 or FlashInfer"
+        return f"Switch the attention back end, for example to {other}.", None, []
+    if family == "attention" and rank.is_amd:
+        return (
+            "Try the Composable Kernel back end, or AITER's flash attention.",
+            'torch.backends.cuda.preferred_rocm_fa_library("ck")',
+            ["attention_backend"],
+        )
+    if family == "attention":
+        backend = "FLASH" if "cudnn" in op or "efficient" in op else "CUDNN"
+        return (
+            "Try another back end of `scaled_dot_product_attention`, and a head size of 64 or 128.",
+            f"with torch.nn.attention.sdpa_kernel(SDPBackend.{backend}_ATTENTION): ...",
+            ["attention_backend"],
+        )
+    if family == "convolution":
+        library = "MIOpen" if rank.is_amd else "cuDNN"
+        return (
+            f"Let {library} search for the fastest algorithm for each shape.",
+            "torch.backends.cudnn.benchmark = True",
+            ["convolution_search"],
+        )
+    if family == "grouped_gemm":
+        return "Tune the experts' kernel for this GPU and shape, or switch its back end.", None, []
+    if family == "compiled":
+        tuned = 'model = torch.compile(model, mode="max-autotune-no-cudagraphs")'
+        return "Let Inductor tune its kernels' block sizes.", tuned, []
+    return "Let `torch.compile` generate this kernel in place of PyTorch's.", compiled, ["compile"]

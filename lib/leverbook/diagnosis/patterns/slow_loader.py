@@ -1,0 +1,60 @@
+"""The GPU, or the training loop, waits for the next batch.
+
+Not a loader whose time is hidden behind GPU work, nor one that is slow for its first batch alone.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, a_step, without_host_time
+from leverbook.traces import Intervals, ReplayedJob, ReplayedRank
+
+_MOST_WORKERS = 16
+
+
+def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
+    waits = rank.loader & rank.host_window
+    lengths = rank.loader.end - rank.loader.start
+    if len(lengths) > 2 and lengths[0] > 10 * lengths[1:].max():
+        waits -= Intervals(rank.loader.start[:1], rank.loader.end[:1])
+    if not (waited_ns := (waits & rank.idle).total):
+        return None
+    who = "The GPU sits idle" if rank.has_gpu else "The loop waits"
+    pinned = ", pin_memory=True" if rank.has_gpu else ""
+    # Workers keep up once together they make a batch in what is left of the step.
+    rest_ns = max(rank.window.total - waited_ns, 1)
+    workers = int(np.clip(2 * math.ceil(0.75 * waits.total / rest_ns), 4, _MOST_WORKERS))
+    snippet = f"DataLoader(dataset, num_workers={workers}, persistent_workers=True{pinned})"
+    ops = [name for name in rank.trace.annotations["name"].cat.categories if "(DataLoader)" in name]
+    if rank.notes("_MultiProcessing").total:
+        factor = min(math.ceil(rank.window.total / rest_ns), 8)
+        cause, snippet = "its workers do not keep up", ""
+        change = (
+            f"Multiply the DataLoader's `num_workers` by {factor} if cores are free. If not, "
+            "decode and resize the samples ahead of time, or move them to local storage."
+        )
+        levers = ["loader_workers_8", "loader_prefetch_4", "loader_persistent"]
+    elif rank.notes("_SingleProcess").total:
+        cause = "the training process loads each batch itself"
+        change = f"Load in the background: give the DataLoader `num_workers={workers}`."
+        levers = ["loader_workers_4", "loader_workers_8"][:: 1 if workers <= 4 else -1]
+    else:
+        cause = "the batches come from an iterable that the loop waits on"
+        change = f"Wrap the iterable in a DataLoader with `num_workers={workers}`, or prefetch it."
+        levers = []
+    return Match(
+        "Load batches in parallel",
+        f"{who} for {a_step(rank, waited_ns)} until a batch arrives: {cause}.",
+        change,
+        Stake(kinds=("dataloader",)),
+        # Handing a batch over still costs something, and workers compete for the cores.
+        without_host_time(rank, waits, 0.7, 0.95, 1.0),
+        snippet or None,
+        levers,
+        ops=ops,
+        where=rank.place_during(waits & rank.idle),
+        explains_host=rank.loader,
+    )
