@@ -41,7 +41,9 @@ def storage_error(number: int | None, path: object) -> StorageError | None:
     if number not in _STORAGE_REMEDIES:
         return None
     cause = os.strerror(number).lower()
-    return StorageError(f"{path}: cannot be written ({cause}); {_STORAGE_REMEDIES[number]}.")
+    error = StorageError(f"{path}: cannot be written ({cause}); {_STORAGE_REMEDIES[number]}.")
+    error.errno = number
+    return error
 
 
 class Exit(IntEnum):

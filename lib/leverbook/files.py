@@ -48,10 +48,12 @@ def _temporary_cache() -> Path:
 
 
 def writable_cache_folder(name: str) -> Path:
-    """Return `cache_folder(name)`, or one that lasts for this process if that is read-only."""
+    """Return `cache_folder(name)`, or one for this process alone if that is read-only or full."""
     with suppress(OSError):
         cache_folder(name).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=cache_folder(name)).close()
+        # An empty file would fit on a full disk.
+        with tempfile.TemporaryFile(dir=cache_folder(name)) as probe:
+            probe.write(bytes(4096))
         return cache_folder(name)
     return _temporary_cache() / name
 

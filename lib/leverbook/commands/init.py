@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import filecmp
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,9 +37,8 @@ def command(folder: Path) -> int:
         if is_new := not site.exists():
             write_text(site, draft_site())
     except OSError as error:
-        raise InputError(
-            f"{folder}: cannot be written ({error.strerror}); choose another."
-        ) from None
+        cause = os.strerror(error.errno or 0).lower()
+        raise InputError(f"{folder}: cannot be written ({cause}); choose another.") from None
     click.echo(f"Copied {copied} files; `--notebooks {folder}` runs the copied notebooks.")
     for path in kept:
         click.echo(f"Kept your {path}, which differs from this release's.")

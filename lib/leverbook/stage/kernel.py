@@ -50,8 +50,8 @@ class _Kernel:
     and catches the exception: then it goes on to write its result.
     """
 
-    def __init__(self, sockets: str) -> None:
-        self._sockets = sockets
+    def __init__(self, private_folder: str) -> None:
+        self._private_folder = private_folder
         self._manager: AsyncKernelManager | None = None
         self._cell: Any = None
         self._interrupted_at: float | None = None
@@ -66,13 +66,15 @@ class _Kernel:
                     kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
                     # Not TCP, which the other users of a login node can reach.
                     transport="ipc",
-                    ip=f"{kernel._sockets}/k",
+                    ip=f"{kernel._private_folder}/k",
                     **options,
                 )
                 kernel._manager = self
 
             def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
                 start = [sys.executable, "-P", launcher.__file__, "-f", self.connection_file]
+                # IPython would write a profile under HOME, and dies where that is over quota.
+                start.append(f"--ipython-dir={kernel._private_folder}")
                 return [*start, "--HistoryManager.enabled=False", *(extra_arguments or [])]
 
             async def _async_interrupt_kernel(self) -> None:
