@@ -8,6 +8,7 @@ from leverbook.errors import InputError
 if TYPE_CHECKING:
     from leverbook.loop import decide
     from leverbook.planning import project
+    from leverbook.recorder import record
     from leverbook.traces import gpu_timeline, op_summary, read_trace, summarize
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "op_summary",
     "project",
     "read_trace",
+    "record",
     "summarize",
 ]
 
@@ -27,6 +29,7 @@ _HOMES = {
     "op_summary": "traces",
     "project": "planning",
     "read_trace": "traces",
+    "record": "recorder",
     "summarize": "traces",
 }
 

@@ -48,7 +48,7 @@ def test_values_reach_every_rank_unchanged_with_its_rank_variables(tmp_path, mon
         )
     assert not list(tmp_path.rglob("pwned"))
     assert sorted(os.listdir(tmp_path / "workload")) == ["train.py", "workload.yaml"]
-    assert run.foms == dict.fromkeys(["step_time_s", "samples_per_s", "epoch_time_s", "final_loss"])
+    assert set(run.foms.values()) == {None}
     assert "Nothing was timed: no optimizer step was seen" in run.warnings[0]
 
 

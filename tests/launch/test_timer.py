@@ -8,12 +8,16 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from leverbook.onnode.identity import describe_gpu
 from leverbook.onnode.timer import StepTimer
-from leverbook.onnode.watch import _describe_gpu
 from leverbook.runs.journals import read_journals, time_steps
 from support.workloads import run_script
 
-needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+
+def needs_torch(test):
+    missing = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+    return pytest.mark.slow(missing(test))
+
 
 AWKWARD = """
 import json, sys, time
@@ -163,7 +167,9 @@ def test_torchrun_is_stopped_cleanly_with_the_chosen_rank_profiled(tmp_path):
     assert [trace.name for trace in run.traces] == ["rank-1.pt.trace.json"]
     log = run.logs[0].read_text()
     assert (log.count("hook ran"), log.count("cleaned up")) == (2, 2)
-    assert "loader gave 4 samples for a step, and `samples_per_step` says 8" in run.warnings[0]
+    assert "`samples_per_step` says 8, and each replica was seen to take 4" in run.warnings[0]
+    assert run.witness.is_stated_count
+    assert run.witness.samples_per_s == pytest.approx(run.foms["samples_per_s"] / 2)
     assert run.versions["torch"].startswith("2.")
 
 
@@ -200,15 +206,14 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
     event.elapsed_time.return_value = 50_000
     torch.cuda.synchronize = event.synchronize = lambda: waits.append(timer.count)
     torch.stack = lambda values: SimpleNamespace(tolist=lambda: [0.5] * len(values))
-    loss = MagicMock(spec=["device", "detach"], device=SimpleNamespace(type="cuda"))
-    timer = StepTimer(torch, str(tmp_path), plan)
-    timer.begin(0, on_gpu=True)
+    torch.cuda.max_memory_allocated.return_value = 2**30
+    timer = StepTimer(str(tmp_path), 0, plan, torch)
     for _ in range(30):
-        timer.add_loss(loss)
+        timer.add_losses([MagicMock()])
         timer.step()
     timer.finish()
     [journal] = read_journals(tmp_path)
-    assert waits == syncs
+    assert (waits, journal.peak_bytes) == (syncs, 2**30)
     assert journal.losses == dict.fromkeys(range(1, 31), 0.5)
     assert (time_steps([journal], plan, 5).step_time_s == 2) == (timed_last is None)
 
@@ -224,7 +229,7 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
     ],
 )
 def test_a_ranks_gpu_is_numbered_as_the_node_numbers_it(monkeypatch, masks, index):
-    monkeypatch.setattr(sys.modules[_describe_gpu.__module__].os, "environ", masks)
+    monkeypatch.setattr(sys.modules[describe_gpu.__module__].os, "environ", masks)
     device = SimpleNamespace(name="MI300X", pci_domain_id=0, pci_bus_id=197, pci_device_id=0)
     cuda = SimpleNamespace(current_device=lambda: 1, get_device_properties=lambda _: device)
-    assert _describe_gpu(cuda) == {"gpu": index, "gpu_name": "MI300X", "gpu_pci": "0000:c5:00"}
+    assert describe_gpu(cuda) == {"gpu": index, "gpu_name": "MI300X", "gpu_pci": "0000:c5:00"}

@@ -80,7 +80,7 @@ def _last_write(run: Run) -> float | None:
 def _shortfalls(run: Run) -> list[str]:
     """Say where a run that completed gave less than was asked."""
     schedule, workload, warnings = run.manifest.schedule, run.manifest.workload, []
-    trainers = [journal for journal in run.journals if journal.ends]
+    trainers = run.stepping
     if workload.log_pattern and not run.from_log:
         warnings.append("`log_pattern` matched no line of the log.")
     if run.foms["step_time_s"] is None and run.foms["samples_per_s"] is None:
@@ -94,22 +94,13 @@ def _shortfalls(run: Run) -> list[str]:
         warnings.append(f"There is no trace: the run wrote no {workload.traces}.")
     if not trainers:
         return warnings
-    if len(trainers) < run.world_size:
-        warnings.append(f"Only {len(trainers)} of {run.world_size} ranks took optimizer steps.")
+    warnings += run.measurement_warnings
     # One start of a command may well become several ranks, which the workload need not say.
     if run.world_size != workload.ranks and (workload.once_per == "rank" or workload.ranks > 1):
         warnings.append(
             f"The job had {run.world_size} ranks where the workload says {workload.ranks}; "
             f"the figures count {run.world_size}. The command was started once for each "
             f"{workload.once_per}, which the workload's `once_per` can change."
-        )
-    seen = run.observed
-    taken = (seen.get("loader_batch_size") or 0) * seen.get("loader_first_batches", 0)
-    if run.world_size > 1 and workload.samples_per_step == taken * run.world_size:
-        warnings.append(
-            f"Each rank's loader gave {taken} samples for a step, and `samples_per_step` says "
-            f"{workload.samples_per_step}. If that is all the ranks' sum, the throughput is "
-            f"{run.world_size} times too high: give one rank's."
         )
     if schedule.timed_last and run.steps_done < schedule.timed_last:
         warnings.append(f"The script ended after {run.steps_done} steps, short of its `steps`.")

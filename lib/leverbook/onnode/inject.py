@@ -1,24 +1,32 @@
-"""Prepare each Python process of a rank: stack dumps, the user's hooks, and a wait for torch."""
+"""Prepare each Python process of a job: stack dumps, the user's hooks, and the watch for steps."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import importlib.util
 import os
 import runpy
 import sys
 import traceback
-from typing import Any, Callable, NoReturn
+from typing import Any
 
+from . import dumps, frameworks
+from .faults import OUR_FAULT, fail, give_up
+from .identity import current_rank, placement
 from .records import STACK_SIGNAL, note, read_json
+from .watch import Watch
 
-OUR_FAULT = "leverbook: the step timer failed"
-_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
+__all__ = ["OUR_FAULT", "install"]
+
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
+    *("deepspeed", "ds", "deepspeed.launcher.runner", "deepspeed.launcher.launch"),
+}
 
 
 def install() -> None:
-    folder, rank = os.environ["LEVERBOOK_RUN"], os.environ.get("RANK", "0")
+    folder, (rank, _, local_rank) = os.environ["LEVERBOOK_RUN"], placement()
     try:
         plan = read_json(os.path.join(folder, "ranks", "plan.json"))
         stacks = os.path.join(folder, "stacks", f"rank-{rank}.txt")
@@ -27,43 +35,51 @@ def install() -> None:
         if not faulthandler.is_enabled():
             # A crash in native code otherwise leaves no word of where the script was.
             faulthandler.enable(2)
-        hooks_run: list[str] = []
-        _after_import("torch", lambda torch: _watch(torch, folder, plan, hooks_run))
+        with open("/proc/self/cmdline", errors="replace") as file:
+            words = file.read().split("\0")
+        if os.path.basename(_program(words)) in _LAUNCHERS:
+            return
+        watch = Watch(folder, plan, lambda: give_up(folder))
+        watch.patches.after_import("torch", lambda torch: _torch_imported(torch, folder, plan))
+        frameworks.install(watch)
+        os.register_at_fork(after_in_child=watch.forked)
     except Exception:
-        give_up(folder, rank)
-    if _may_train():
-        if os.environ.get("LOCAL_RANK") == "0" and "LEVERBOOK_HOOKED" not in os.environ:
-            _record_software(folder)
-        os.environ["LEVERBOOK_HOOKED"] = rank
-        for path in plan["hooks"]:
-            _run_hook(path, folder, rank)
-            hooks_run.append(path)
+        give_up(folder)
+    if _is_helper(words):
+        return
+    if not local_rank and "LEVERBOOK_HOOKED" not in os.environ:
+        _record_software(folder)
+    os.environ["LEVERBOOK_HOOKED"] = _mark()
+    for path in plan["hooks"]:
+        _run_hook(path, folder)
+        watch.facts.hooks_run.append(path)
 
 
-def give_up(folder: str, rank: object) -> NoReturn:
-    """End the process over the exception being handled, and say that the fault is ours."""
-    print(f"{OUR_FAULT}\n{traceback.format_exc()}", file=sys.stderr)
-    fail(folder, rank, "instrumentation", traceback.format_exc())
+def _torch_imported(torch: Any, folder: str, plan: dict[str, Any]) -> None:
+    dumps.install(torch, folder, plan)
+    note(folder, current_rank(), "torch")
 
 
-def fail(folder: str, rank: object, cause: str, detail: str) -> NoReturn:
-    # Not an exception: Python would print it and go on, and so would many a script.
-    with contextlib.suppress(OSError):
-        note(folder, rank, "failure", cause=cause, detail=detail)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(1)
+def _program(words: list[str]) -> str:
+    """Return the script or module that a Python command line runs."""
+    for previous, word in zip(words, words[1:]):
+        if not word.startswith("-") and previous not in ("-W", "-X"):
+            return word
+    return ""
 
 
-def _may_train() -> bool:
-    """Tell a rank's own process from the launcher above it and the helpers below it."""
-    with open("/proc/self/cmdline", errors="replace") as file:
-        words = file.read().split("\0")
-    if _LAUNCHERS & {os.path.basename(word) for word in words[:4]}:
-        return False
+def _mark() -> str:
+    return f"{os.environ.get('RANK')} {os.environ.get('LOCAL_RANK')}"
+
+
+def _is_helper(words: list[str]) -> bool:
+    """Tell the programs that a rank starts for itself from those that are ranks in their turn."""
     # A forked child inherits what the hooks did, so a spawned one gets the same.
-    is_spawned = "--multiprocessing-fork" in words
-    return is_spawned or os.environ.get("LEVERBOOK_HOOKED") != os.environ.get("RANK", "0")
+    if "--multiprocessing-fork" in words or "LEVERBOOK_HOOKED" not in os.environ:
+        return False
+    # Compilers' workers and multiprocessing's own processes, and not a script that a wrapper runs.
+    is_script = _program(words).endswith(".py") and "-packages" not in _program(words)
+    return os.environ["LEVERBOOK_HOOKED"] == _mark() and not is_script
 
 
 def _record_software(folder: str) -> None:
@@ -74,7 +90,7 @@ def _record_software(folder: str) -> None:
         save(os.path.join(folder, "platform"), "software")
 
 
-def _run_hook(path: str, folder: str, rank: str) -> None:
+def _run_hook(path: str, folder: str) -> None:
     # Python has not yet put the script's folder on the path.
     near = [os.path.dirname(path), os.getcwd()]
     sys.path[:0] = near
@@ -83,49 +99,8 @@ def _run_hook(path: str, folder: str, rank: str) -> None:
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             traceback.print_exc()
-            fail(folder, rank, "hook", f"{path}\n{traceback.format_exc()}")
+            fail(folder, "hook", f"{path}\n{traceback.format_exc()}")
     for entry in near:
         with contextlib.suppress(ValueError):
             sys.path.remove(entry)
-    note(folder, rank, "hook", path=path)
-
-
-def _watch(torch: Any, folder: str, plan: dict[str, Any], hooks_run: list[str]) -> None:
-    try:
-        from .watch import Watch
-
-        Watch(torch, folder, plan, hooks_run).install()
-    except Exception:
-        give_up(folder, os.environ.get("RANK", "0"))
-
-
-def _after_import(name: str, action: Callable[[Any], None]) -> None:
-    """Call `action` on a module once the script has imported it. We never import it first."""
-
-    class Finder:
-        is_searching = False
-
-        def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-            if fullname != name or self.is_searching:
-                return None
-            self.is_searching = True
-            try:
-                spec: Any = importlib.util.find_spec(name)
-            finally:
-                self.is_searching = False
-            if spec is not None and spec.loader is not None:
-                execute = spec.loader.exec_module
-
-                def execute_then_act(module: Any) -> None:
-                    execute(module)
-                    if module.__name__ == name and self in sys.meta_path:
-                        sys.meta_path.remove(self)
-                        action(module)
-
-                spec.loader.exec_module = execute_then_act
-            return spec
-
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, Finder())
+    note(folder, current_rank(), "hook", path=path)

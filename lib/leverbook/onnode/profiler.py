@@ -4,90 +4,118 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
+from .lines import LineSampler
+from .parts import StepParts
 from .records import note
+from .vendor_profilers import MarkedSteps
 
 
 class StepProfiler:
-    def __init__(self, torch: Any, folder: str, plan: dict[str, Any]) -> None:
-        # The first and last step of each profile that the script took; None while it lasts.
-        self.script_spans: list[list[Any]] = []
-        self._torch, self._folder, self._wanted = torch, folder, plan["profile"]
+    def __init__(self, torch: Any, folder: str, rank: int, wanted: Any, on_gpu: bool) -> None:
+        self.is_acting = False
+        self.parts: StepParts | None = None
+        self._torch, self._folder, self._rank, self._on_gpu = torch, folder, rank, on_gpu
+        self._wanted = wanted if torch and wanted and rank in wanted["ranks"] else None
+        self._name = f"rank-{rank}.pt.trace.json"
         self._session: Any = None
-        self._is_ours = False
-        self._rank, self._on_gpu = 0, False
+        self._lines: LineSampler | None = None
+        self._has_saved = False
 
-    def begin(self, rank: int, on_gpu: bool) -> None:
-        self._rank, self._on_gpu = rank, on_gpu
-        if self._wanted and rank not in self._wanted["ranks"]:
-            self._wanted = None
-
-    def step(self, finished: int) -> None:
+    def step(self, finished: int, start_parts: Callable[[], StepParts]) -> None:
         # The step before the first is the profiler's own warm-up.
-        if not self._wanted or finished < self._wanted["first"] - 2:
+        wanted = self._wanted
+        if not wanted or finished < wanted["first"] - 2:
             return
         with self._acting():
+            if finished == wanted["last"]:
+                self._save_parts()
             if self._session is None:
                 self._start()
             else:
                 self._session.step()
-            if finished == self._wanted["last"]:
+            if finished == wanted["first"] - 1:
+                self.parts = start_parts()
+                self._lines = LineSampler(self.parts.current)
+            if finished == wanted["last"]:
                 self._session.stop()
                 self._session = self._wanted = None
 
-    def script_starts(self, step: int) -> None:
-        if self._is_ours:
-            return
-        self.script_spans.append([step, None])
+    def give_way(self) -> None:
+        """Two profilers at once crash the process."""
         if self._wanted:
-            # Two profilers at once crash the process.
             self.discard()
             self._explain("the script runs a profiler of its own; name its files under `traces`")
 
-    def script_stops(self, step: int) -> None:
-        if not self._is_ours and self.script_spans:
-            self.script_spans[-1][1] = step
-
     def discard(self) -> None:
         session, self._session, self._wanted = self._session, None, None
-        if session is not None:
-            with self._acting():
+        with self._acting():
+            self._stop_parts()
+            if session is not None:
                 session.on_trace_ready = None
                 session.stop()
+
+    def withdraw(self) -> None:
+        """Drop the profile, even if it is saved: its steps were not the job's after all."""
+        self.discard()
+        if self._has_saved:
+            with contextlib.suppress(OSError):
+                os.remove(os.path.join(self._folder, "traces", self._name))
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[None]:
         """A profiler that fails costs the trace, not the run."""
-        self._is_ours = True
+        self.is_acting = True
         try:
             yield
         except Exception as error:
             self._explain(f"the profiler failed ({type(error).__name__}: {error})")
             self.discard()
         finally:
-            self._is_ours = False
+            self.is_acting = False
 
     def _start(self) -> None:
         profiler, wanted = self._torch.profiler, self._wanted
-        kinds = profiler.ProfilerActivity
+        steps, kinds = wanted["last"] - wanted["first"] + 1, profiler.ProfilerActivity
+        if wanted.get("tool", "torch") != "torch":
+            self._session = MarkedSteps(self._torch, wanted["tool"], self._rank, steps)
+            self._session.start()
+            return
         self._session = profiler.profile(
             activities=[kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU],
-            schedule=profiler.schedule(
-                wait=0, warmup=1, active=wanted["last"] - wanted["first"] + 1, repeat=1
-            ),
+            schedule=profiler.schedule(wait=0, warmup=1, active=steps, repeat=1),
             on_trace_ready=self._save,
             record_shapes=True,
             with_stack=wanted["stacks"],
         )
         self._session.start()
 
+    def _stop_parts(self) -> None:
+        parts, self.parts = self.parts, None
+        if parts:
+            parts.stop()
+        if self._lines:
+            self._lines.stop()
+
+    def _save_parts(self) -> None:
+        parts = self.parts
+        self._stop_parts()
+        if parts and self._lines:
+            steps = self._wanted["last"] - self._wanted["first"] + 1
+            self._note("parts", steps=steps, parts=parts.totals(), lines=self._lines.totals())
+
     def _save(self, session: Any) -> None:
         # Under its final name only when whole. Not gzipped: that would stall the other ranks.
-        name = f"rank-{self._rank}.pt.trace.json"
-        scratch = os.path.join(self._folder, "ranks", name)
+        scratch = os.path.join(self._folder, "ranks", f"{os.getpid()}-{self._name}")
         session.export_chrome_trace(scratch)
-        os.replace(scratch, os.path.join(self._folder, "traces", name))
+        if self._lines and not self._wanted["stacks"]:
+            self._lines.add_to_trace(scratch)
+        os.replace(scratch, os.path.join(self._folder, "traces", self._name))
+        self._has_saved = True
 
     def _explain(self, reason: str) -> None:
-        note(self._folder, self._rank, "no_trace", reason=reason)
+        self._note("no_trace", reason=reason)
+
+    def _note(self, event: str, **fields: Any) -> None:
+        note(self._folder, self._rank, event, pid=os.getpid(), **fields)

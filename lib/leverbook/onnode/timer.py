@@ -2,63 +2,61 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import multiprocessing.util
 import os
-import sys
 import time
 from typing import Any
 
-from .profiler import StepProfiler
 from .records import note
 
 FLUSH_SECONDS = 1.0
+# A shorter pause explains no slow step.
+MIN_PAUSE_SECONDS = 0.001
+_LISTS = ("ends", "losses", "epoch_ends", "batches", "inputs", "pauses")
 
 
 class StepTimer:
-    def __init__(self, torch: Any, folder: str, plan: dict[str, Any]) -> None:
+    def __init__(self, folder: str, rank: int, plan: dict[str, Any], torch_on_gpu: Any) -> None:
+        """`torch_on_gpu` is the torch module if the steps run on a GPU, or else None."""
         self.count = 0
-        self.rank = 0
-        self.epoch_ends: list[int] = []
-        self.profiler = StepProfiler(torch, folder, plan)
-        self._torch, self._folder = torch, folder
+        self.last_seconds = 0.0
+        # Written with every flush, at their latest values.
+        self.totals: dict[str, Any] = {"script_profiles": []}
+        self._folder, self._rank, self._torch = folder, rank, torch_on_gpu
         self._opens_after, self._closes_after = plan["timed_after"], plan["timed_last"]
-        self._stop_after = plan["stop_after"]
-        self._on_gpu = False
-        self._pid: int | None = None
-        self._ends: list[float] = []
-        self._losses: list[tuple[int, float]] = []
+        self._unwritten: dict[str, list[Any]] = {name: [] for name in _LISTS}
         self._device_losses: list[tuple[int, Any]] = []
         self._device_chunks: list[tuple[tuple[int, ...], Any]] = []
         self._events: tuple[Any, Any] | None = None
-        self._flushed_at = 0.0
+        self._flushed_at = self._ended_at = self._peak_bytes = 0.0
         self._to_epoch = time.time() - time.perf_counter()
 
-    def begin(self, rank: int, on_gpu: bool) -> None:
-        self.rank, self._on_gpu, self._pid = rank, on_gpu, os.getpid()
-        self.profiler.begin(rank, on_gpu)
-        atexit.register(self.finish)
-        # A forked trainer skips atexit.
-        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+    def add_losses(self, losses: list[Any]) -> None:
+        """Keep the losses of the step under way: numbers, or tensors that are still on a GPU."""
+        for loss in losses:
+            kept = self._unwritten["losses"] if isinstance(loss, float) else self._device_losses
+            kept.append((self.count + 1, loss))
 
-    def add_loss(self, loss: Any) -> None:
-        """Keep a loss of the step under way, without waiting for the device."""
-        if loss.device.type == "cpu":
-            value = loss.tolist() if not loss.dim() else loss.reshape(()).tolist()
-            self._losses.append((self.count + 1, value))
-        elif loss.device.type == "cuda":
-            self._device_losses.append((self.count + 1, loss.detach().clone().reshape(())))
+    def add_samples(self, batches: list[Any], inputs: Any, epoch_ends: list[int]) -> None:
+        step, unwritten = self.count + 1, self._unwritten
+        for moment, samples, tokens in batches:
+            unwritten["batches"].append((moment + self._to_epoch, step, samples, tokens))
+        if inputs:
+            unwritten["inputs"].append((inputs[0] + self._to_epoch, step, *inputs[1:]))
+        unwritten["epoch_ends"] += epoch_ends
+
+    def add_pauses(self, pauses: dict[str, float]) -> None:
+        for cause, seconds in pauses.items():
+            if seconds >= MIN_PAUSE_SECONDS:
+                self._unwritten["pauses"].append((self.count + 1, cause, round(seconds, 6)))
 
     def step(self) -> None:
         self.count += 1
-        if self._on_gpu:
+        if self._torch:
             self._mark_device()
         now = time.perf_counter()
-        self._ends.append(now)
-        self.profiler.step(self.count)
-        if self._stop_after is not None and self.count >= self._stop_after:
-            self._stop()
+        self.last_seconds, self._ended_at = now - self._ended_at, now
+        self._unwritten["ends"].append(now + self._to_epoch)
         if now - self._flushed_at > FLUSH_SECONDS:
             self._flushed_at = now
             self._flush()
@@ -74,25 +72,7 @@ class StepTimer:
         if self._events:
             self._events[1].record()
 
-    def _stop(self) -> None:
-        if self.count > self._stop_after:
-            # The script caught our SystemExit.
-            sys.stdout.flush()
-            os._exit(0)
-        self.finish(stopped=True)
-        atexit.register(self._leave_group)
-        raise SystemExit(0)
-
-    def _leave_group(self) -> None:
-        # Otherwise the collective library's threads can abort the process as Python ends.
-        with contextlib.suppress(Exception):
-            self._torch.distributed.destroy_process_group()
-
     def finish(self, stopped: bool = False) -> None:
-        if self._pid != os.getpid():
-            return
-        self._pid = None
-        self.profiler.discard()
         device_seconds = None
         # After a device fault these raise, and the script's own error is the one that matters.
         with contextlib.suppress(RuntimeError):
@@ -101,26 +81,31 @@ class StepTimer:
                 device_seconds = self._events[0].elapsed_time(self._events[1]) / 1000
             self._gather_device_losses()
             for steps, values in self._device_chunks:
-                self._losses += zip(steps, values.tolist())
+                self._unwritten["losses"] += zip(steps, values.tolist())
         self._flush()
-        note(self._folder, self.rank, "end", stopped=stopped, device_seconds=device_seconds)
+        self.note("end", stopped=stopped, device_seconds=device_seconds)
+
+    def note(self, event: str, **fields: Any) -> None:
+        note(self._folder, self._rank, event, pid=os.getpid(), **fields)
 
     def _gather_device_losses(self) -> None:
         if self._device_losses:
             (steps, values), self._device_losses = zip(*self._device_losses), []
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError, AttributeError):
                 self._device_chunks.append((steps, self._torch.stack(values)))
 
     def _flush(self) -> None:
         self._gather_device_losses()
-        note(
-            self._folder,
-            self.rank,
-            "steps",
-            first=self.count - len(self._ends) + 1,
-            ends=[round(end + self._to_epoch, 6) for end in self._ends],
-            losses=self._losses,
-            epoch_ends=self.epoch_ends,
-            script_profiles=self.profiler.script_spans,
-        )
-        self._ends, self._losses, self.epoch_ends = [], [], []
+        # A script may reset PyTorch's peak, so the highest seen is kept.
+        with contextlib.suppress(RuntimeError, OSError):
+            self._peak_bytes = max(self._peak_bytes, self._peak_memory_bytes())
+        unwritten, self._unwritten = self._unwritten, {name: [] for name in _LISTS}
+        first = self.count - len(unwritten["ends"]) + 1
+        self.note("steps", first=first, peak_bytes=self._peak_bytes, **unwritten, **self.totals)
+
+    def _peak_memory_bytes(self) -> float:
+        if self._torch:
+            return self._torch.cuda.max_memory_allocated()
+        # Not getrusage, whose peak may be that of the process that started this one.
+        with open("/proc/self/status", errors="replace") as status:
+            return sum(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

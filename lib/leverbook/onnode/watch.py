@@ -1,223 +1,329 @@
-"""Wrap the few places in PyTorch that show a training loop's steps, losses and epochs."""
+"""Decide where a job's steps end. The adapters in `frameworks` tell it what the job is doing.
+
+Several rules may see steps in one job. The highest holds, and the count starts anew when a higher
+one first sees a step: a script may well evaluate before it trains.
+"""
 
 from __future__ import annotations
 
-import functools
+import atexit
+import contextlib
+import multiprocessing.util
 import os
-import platform
-import weakref
+import sys
+import threading
+import time
 from typing import Any, Callable
 
-from .inject import fail, give_up
-from .records import host_name, note, public_values
+from .describe import JobFacts
+from .faults import fail
+from .identity import placement
+from .models import ModelCalls
+from .parts import StepParts
+from .patches import Hook, Patches
+from .profiler import StepProfiler
+from .samples import MAX_PENDING, SampleCounter
 from .timer import StepTimer
 
-_LOADER = {
-    "workers": "num_workers",
-    "batch_size": "batch_size",
-    "pin_memory": "pin_memory",
-    "prefetch_factor": "prefetch_factor",
-    "persistent_workers": "persistent_workers",
-}
+BATCHES, INFERENCE, BY_HAND, TRAINING, NAMED = range(5)
+
+
+class Alternation:
+    """Of several optimizers, follow one, until another takes two turns in a row without it."""
+
+    def __init__(self) -> None:
+        self._leader: int | None = None
+        self._since_leader: set[int] = set()
+
+    def leads(self, key: int) -> bool:
+        if self._leader not in (None, key) and key not in self._since_leader:
+            self._since_leader.add(key)
+            return False
+        self._leader = key
+        self._since_leader.clear()
+        return True
 
 
 class Watch:
-    def __init__(self, torch: Any, folder: str, plan: dict[str, Any], hooks_run: list[str]) -> None:
-        self.torch, self.folder, self.plan, self.hooks_run = torch, folder, plan, hooks_run
-        self.timer = StepTimer(torch, folder, plan)
-        self._depth = 0
-        self._leader: int | None = None
-        self._since_leader: set[int] = set()
-        self._loaders = Loaders(torch)
-        self._closure_losses = 0
-        self._scaled: tuple[Any, Any] = (None, None)
-        self._in_backward = False
-        self._count = self._untraced(self._count_step)
+    def __init__(self, folder: str, plan: dict[str, Any], on_fault: Callable[[], None]) -> None:
+        self.folder, self.plan, self.patches = folder, plan, Patches(on_fault)
+        self.torch: Any = None
+        self.loaders: Any = None
+        self.facts, self.samples, self.models = JobFacts(), SampleCounter(), ModelCalls(self)
+        self.timer: StepTimer | None = None
+        self.profiler: StepProfiler | None = None
+        self.level = -1
+        # Each of these has an item for every such call that is under way.
+        self.in_loop: list[object] = []
+        self.in_backward: list[object] = []
+        self.in_optimizer: list[object] = []
+        self.in_own_losses: list[object] = []
+        self.in_capture: list[object] = []
+        self.optimizer_calls = self.backward_calls = self.last_optimizer = 0
+        self.losses: list[Any] = []
+        # Every batch since the last step, whether it was trained on or not.
+        self.batches: list[Any] = []
+        # Called before each batch, forward pass and backward pass.
+        self.before_work: Callable[[], None] = lambda: None
+        # The first and last step of each profile that the script took; None while it lasts.
+        self.script_profiles: list[list[Any]] = []
+        self._lowest = NAMED if plan.get("step") else BATCHES
+        self._optimizers = Alternation()
+        self._stepped_since_work: set[int] = set()
+        self._deferred: tuple[int, str] | None = None
+        self._pauses: dict[str, float] = {}
+        self._backwards_before = self._optimizer_calls_before = 0
+        self._collecting_since = time.perf_counter()
+        self._pid: int | None = None
 
-    def _untraced(self, method: Any) -> Any:
-        """Keep torch.compile from tracing our bookkeeping into the user's graph."""
-        disable = getattr(self.torch, "_disable_dynamo", lambda function: function)
-        return disable(lambda *args, **kwargs: method(*args, **kwargs))
+    @property
+    def steps_done(self) -> int:
+        return self.timer.count if self.timer else 0
 
-    def install(self) -> None:
-        torch = self.torch
-        _wrap(torch.optim.Optimizer, "__init__", self._optimizer_made)
-        _wrap(torch.utils.data.DataLoader, "__iter__", self._loader_started)
-        _wrap(self._loaders.iterator_class, "__next__", self._loaders.fetch)
-        _wrap(torch.autograd.profiler.profile, "_prepare_trace", self._profiler_started)
-        _wrap(torch.autograd.profiler.profile, "__exit__", self._profiler_ended)
+    def enter(self, part: str, label: str | None = "") -> Any:
+        """Open a part of the step, if this step is profiled, and return what `leave` takes."""
+        parts = self.profiler and self.profiler.parts
+        return (parts, parts.enter(part, label=label)) if parts else None
 
-    def _optimizer_made(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        # PyTorch's own step hooks run inside its "Optimizer.step" annotation, so a profiler
-        # stepped from one would cut that annotation in two.
-        _wrap(type(optimizer), "step", self._step)
-        _wrap(self.torch.Tensor, "backward", self._untraced(self._backward))
-        scaler = getattr(getattr(self.torch, "amp", None), "GradScaler", None)
-        _wrap(scaler or self.torch.cuda.amp.GradScaler, "scale", self._scale)
+    def leave(self, span: Any) -> None:
+        if span:
+            span[0].leave(span[1])
 
-    def _step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self._depth += 1
-        try:
-            result = original(optimizer, *args, **kwargs)
-        finally:
-            self._depth -= 1
-        if not self._depth:
-            self._closure_losses = 0
-            self._count(id(optimizer))
-        return result
+    def add_pause(self, cause: str, seconds: float) -> None:
+        self._pauses[cause] = self._pauses.get(cause, 0.0) + seconds
 
-    def _count_step(self, optimizer_id: int) -> None:
-        """Count the steps of one optimizer, until another takes two in a row without it."""
-        if self._leader not in (None, optimizer_id) and optimizer_id not in self._since_leader:
-            self._since_leader.add(optimizer_id)
+    def collecting(self, phase: str, _: Any) -> None:
+        """For `gc.callbacks`."""
+        if phase == "start":
+            self._collecting_since = time.perf_counter()
+        else:
+            self.add_pause("garbage collection", time.perf_counter() - self._collecting_since)
+
+    def add_batch(self, batch: Any) -> None:
+        if len(self.batches) < MAX_PENDING:
+            self.batches.append(batch)
+
+    def add_loss(self, loss: Any, divisor: Any = 1) -> None:
+        """Keep a loss of the step under way, without waiting for the device."""
+        loss = getattr(loss, "_local_tensor", loss)
+        if self.in_capture or len(self.losses) >= MAX_PENDING or loss.numel() != 1:
             return
-        self._leader = optimizer_id
-        self._since_leader.clear()
-        try:
-            if not self.timer.count:
-                self._introduce()
-            self.timer.step()
-        except Exception:
-            give_up(self.folder, self.timer.rank)
+        if loss.is_cuda:
+            self.losses.append((loss.detach().float() / divisor).reshape(()))
+        elif loss.device.type == "cpu":
+            value = (loss.detach().reshape(()) if loss.dim() else loss).tolist()
+            if not isinstance(value, complex):
+                self.losses.append(value / float(divisor))
 
-    def _backward(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        # A torch function mode calls `backward` again from inside it.
-        if self._in_backward:
-            return original(loss, *args, **kwargs)
-        self._in_backward = True
+    def new_work(self) -> None:
+        """Say that the next call of an optimizer has something new to apply."""
+        self._stepped_since_work.clear()
+
+    # Hooks for the adapters to put around a framework's functions.
+
+    def pausing(self, cause: str) -> Callable[..., Hook]:
+        """For a function that may explain a slow step, such as saving a checkpoint."""
+
+        def hook(*args: Any, **kwargs: Any) -> Hook:
+            began, before = time.perf_counter(), self._pauses.get(cause, 0.0)
+            yield
+            self._pauses[cause] = before + time.perf_counter() - began
+
+        return hook
+
+    def looping(self, *args: Any, **kwargs: Any) -> Hook:
+        """For a function within which the framework alone says where a step ends."""
+        self.in_loop.append(None)
         try:
-            result = original(loss, *args, **kwargs)
+            yield
         finally:
-            self._in_backward = False
-        (scaled, unscaled), self._scaled = self._scaled, (None, None)
-        loss = unscaled if loss is scaled else loss
+            self.in_loop.pop()
+
+    def updating(self, rule: str) -> Callable[..., Hook]:
+        """For a method that updates the model once, whichever optimizers it calls or skips."""
+
+        def hook(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
+            if self.in_optimizer:
+                return
+            self.in_optimizer.append(self.backward_calls)
+            span = self.enter("optimizer")
+            try:
+                yield
+            finally:
+                self.leave(span)
+                self.in_optimizer.pop()
+            self.updated(id(optimizer), rule)
+
+        return hook
+
+    def backward(self, losses: list[Any], divisor: Any = 1) -> Hook:
+        """For a backward pass, from these losses."""
+        if self.in_backward:
+            return
+        self.before_work()
         # L-BFGS calls its closure many times in a step, and returns the first loss.
-        self._closure_losses += bool(self._depth)
-        if type(loss) is self.torch.Tensor and loss.numel() == 1 and self._closure_losses <= 1:
-            self.timer.add_loss(loss)
-        return result
-
-    def _scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        self._scaled = (scaled, outputs)
-        return scaled
-
-    def _loader_started(self, original: Any, loader: Any) -> Any:
-        batches = original(loader)
-        if not self.timer.count:
-            self._loaders.start(loader, batches)
-        elif self._loaders.is_training(loader):
-            self.timer.epoch_ends.append(self.timer.count)
-        return batches
-
-    def _profiler_started(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.timer.profiler.script_starts(self.timer.count + 1)
-        return original(*args, **kwargs)
-
-    def _profiler_ended(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.timer.profiler.script_stops(self.timer.count + 1)
-        return original(*args, **kwargs)
-
-    def _introduce(self) -> None:
-        """Record who trains, where and with what, and refuse to go on without the GPU."""
-        torch, env = self.torch, os.environ
-        rank, world = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            rank, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        on_gpu = torch.cuda.is_initialized()
-        note(
-            self.folder,
-            rank,
-            "training",
-            host=host_name(),
-            world_size=world,
-            local_rank=int(env.get("LOCAL_RANK", 0)),
-            env=public_values(env),
-            hooks=self.hooks_run,
-            versions={
-                "python": platform.python_version(),
-                "torch": str(torch.__version__),
-                "rocm": getattr(torch.version, "hip", None),
-                "cuda": torch.version.cuda,
-            },
-            observed={**self._loaders.settle(), "torch_threads": torch.get_num_threads()},
-            **(_describe_gpu(torch.cuda) if on_gpu else {}),
-        )
-        if self.plan["needs_gpu"] and not on_gpu:
-            seen = f"PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
-            fail(self.folder, rank, "no_gpu", seen)
-        self.timer.begin(rank, on_gpu)
-        _wrap(os, "_exit", self._exit)
-
-    def _exit(self, original: Any, status: int) -> None:
-        # This skips atexit. A watchdog that gives up on a hung device must not wait for it.
+        is_repeat = self.in_optimizer and self.in_optimizer[0] != self.backward_calls
+        for loss in () if is_repeat or self.in_own_losses else losses:
+            self.add_loss(loss, divisor)
+        self.backward_calls += 1
+        self.new_work()
+        self.samples.train()
+        self.in_backward.append(None)
+        span = self.enter("backward")
+        if span and losses:
+            span[0].watch_gradient_exchange(losses[0])
         try:
-            if not status:
-                self.timer.finish()
+            yield
         finally:
-            original(status)
+            self.leave(span)
+            self.in_backward.pop()
+        if self._deferred:
+            deferred, self._deferred = self._deferred, None
+            self.updated(*deferred)
 
+    def updated(self, key: int, rule: str) -> None:
+        """Say that an optimizer was called, which is a step if it leads and had new gradients."""
+        if self.in_backward:
+            # Each parameter has its own optimizer, called from a hook on autograd's thread.
+            self._deferred = self._deferred or (key, rule)
+            return
+        self.optimizer_calls, self.last_optimizer = self.optimizer_calls + 1, key
+        is_repeat = self.backward_calls and key in self._stepped_since_work
+        self._stepped_since_work.add(key)
+        if not (is_repeat or self.in_loop or self.in_capture) and self._optimizers.leads(key):
+            self.end_step(TRAINING, rule)
 
-class Loaders:
-    """Find the training loader: the last to start or give a batch before the first step."""
+    def accepts(self, level: int) -> bool:
+        return level >= self.level and (level >= self._lowest or self._is_chosen(level))
 
-    def __init__(self, torch: Any) -> None:
-        self.iterator_class: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
-        self._own_next = getattr(self.iterator_class, "__next__", None)
-        self._by_iterator: dict[int, Any] = {}
-        self._training: Callable[[], Any] = lambda: None
-        self._described: dict[str, Any] = {}
+    def _is_chosen(self, level: int) -> bool:
+        return self.plan["step"] == ("loader" if level <= INFERENCE else "optimizer")
 
-    def start(self, loader: Any, batches: Any) -> None:
-        described = {f"loader_{name}": getattr(loader, key, None) for name, key in _LOADER.items()}
-        described["loader_first_batches"] = 0
-        # Weakly, since a loader that is kept keeps its workers.
-        self._by_iterator[id(batches)] = weakref.ref(loader), described
-        self._training, self._described = self._by_iterator[id(batches)]
+    def end_step(self, level: int, rule: str) -> None:
+        if not self.accepts(level) or (level > self.level and not self._begin(level)):
+            return
+        timer, samples = self.timer, self.samples
+        assert timer and self.profiler
+        batches, self.batches = self.batches, []
+        has_trained = level == TRAINING or self.backward_calls > self._backwards_before
+        if level > INFERENCE or not self.expects_training():
+            timer.add_losses(self.losses)
+            self.losses, self._backwards_before = [], self.backward_calls
+        if level > INFERENCE and has_trained:
+            counts = samples.take_training()
+            self._pauses["evaluation"] = max(
+                samples.take_evaluation_seconds(), self._pauses.get("evaluation", 0.0)
+            )
+        else:
+            counts = samples.take_inference(batches if level > INFERENCE else batches[:1])
+        timer.add_samples(*counts, samples.epoch_ends)
+        pauses, self._pauses, samples.epoch_ends = self._pauses, {}, []
+        timer.add_pauses(pauses)
+        timer.totals["optimizer_calls"] = self.optimizer_calls - self._optimizer_calls_before
+        if not timer.count:
+            self._introduce(rule, len(counts[0]))
+        timer.step()
+        self.profiler.step(timer.count, self._start_parts)
+        self.models.calls_a_step = 0
+        stop_after = self.plan["stop_after"]
+        if stop_after is not None and timer.count >= stop_after and not self._is_provisional():
+            self._stop()
 
-    def fetch(self, original: Any, batches: Any) -> Any:
-        if id(batches) in self._by_iterator:
-            self._training, self._described = self._by_iterator[id(batches)]
-            self._described["loader_first_batches"] += 1
-        return original(batches)
+    def expects_training(self) -> bool:
+        return bool(self.facts.optimizers or self.backward_calls) and not self.plan.get("step")
 
-    def is_training(self, loader: Any) -> bool:
-        return self._training() is loader
+    def _is_provisional(self) -> bool:
+        """Whether a higher rule may well take over, so that these steps must not end the job."""
+        if threading.current_thread() is not threading.main_thread() and self.level <= INFERENCE:
+            return True
+        # A notebook's optimizers may be left over from other cells.
+        may_train = self.expects_training() and not self.plan.get("is_late")
+        is_early = self.level == BATCHES or (self.level == INFERENCE and may_train)
+        return is_early and not self.plan.get("step")
 
-    def settle(self) -> dict[str, Any]:
-        """Stop watching batches, and describe the training loader."""
-        self._by_iterator.clear()
-        current = getattr(self.iterator_class, "__next__", None)
-        if current and getattr(current, "__wrapped__", None) is self._own_next:
-            self.iterator_class.__next__ = self._own_next
-        return self._described
+    def _begin(self, level: int) -> bool:
+        data = sys.modules.get("torch.utils.data")
+        if data and data.get_worker_info() is not None:
+            self.patches.is_on = False
+            return False
+        if self.profiler:
+            self.profiler.withdraw()
+        self.level, rank, torch = level, placement()[0], self.torch
+        on_gpu = bool(torch and torch.cuda.is_initialized())
+        is_provisional = self._is_provisional()
+        self.timer = StepTimer(self.folder, rank, self.plan, torch if on_gpu else None)
+        self.timer.totals["script_profiles"] = self.script_profiles
+        wanted = None if is_provisional else self.plan["profile"]
+        self.profiler = StepProfiler(torch, self.folder, rank, wanted, on_gpu)
+        if self.script_profiles:
+            self.profiler.give_way()
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._finish_at_exit()
+        return True
 
+    def _introduce(self, rule: str, first_batches: int) -> None:
+        """Record who takes steps, where and with what, and refuse to go on without the GPU."""
+        assert self.timer
+        torch, is_provisional = self.torch, self._is_provisional()
+        facts = self.facts.describe(torch, self.models, self.samples, first_batches)
+        self.timer.note("training", rule=rule, level=self.level, time=time.time(), **facts)
+        if is_provisional:
+            reason = "a loader's batches may come before training; set `step: loader` if they are "
+            self.timer.note("no_trace", reason=reason + "the job's steps")
+            return
+        self.models.narrow()
+        if self.plan["needs_gpu"] and torch and not torch.cuda.is_initialized():
+            seen = f"PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
+            fail(self.folder, "no_gpu", seen)
 
-def _describe_gpu(cuda: Any) -> dict[str, Any]:
-    index: Any = cuda.current_device()
-    device, address = cuda.get_device_properties(index), None
-    if hasattr(device, "pci_bus_id"):
-        address = f"{device.pci_domain_id:04x}:{device.pci_bus_id:02x}:{device.pci_device_id:02x}"
-    # HIP's mask picks among the devices that ROCr's mask leaves.
-    runtime_mask = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    driver_mask = os.environ.get("ROCR_VISIBLE_DEVICES")
-    for mask in filter(None, [runtime_mask, driver_mask != runtime_mask and driver_mask]):
-        entries = str(mask).split(",")
-        is_known = index is not None and index < len(entries) and entries[index].isdigit()
-        index = int(entries[index]) if is_known else None
-    return {"gpu": index, "gpu_name": device.name, "gpu_pci": address}
+    def _start_parts(self) -> StepParts:
+        assert self.timer
+        parts = StepParts(self.torch, self.torch.cuda.is_initialized(), self.patches.on_fault)
+        seconds = self.timer.last_seconds / max(1, self.models.calls_a_step)
+        parts.start(self.models.seen(), seconds, self.facts.is_compiled)
+        return parts
 
+    def _stop(self) -> None:
+        if self._pid is None:
+            # The script caught our SystemExit.
+            sys.stdout.flush()
+            os._exit(0)
+        self.finish(stopped=True)
+        atexit.register(self._leave_group)
+        raise SystemExit(0)
 
-def _wrap(owner: Any, name: str, around: Any) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`, once, if this PyTorch has it."""
-    original = getattr(owner, name, None)
-    if original is None or getattr(original, "leverbook_wraps", False):
-        return
+    def _leave_group(self) -> None:
+        # Otherwise the collective library's threads can abort the process as Python ends.
+        with contextlib.suppress(Exception):
+            self.torch.distributed.destroy_process_group()
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+    def _finish_at_exit(self) -> None:
+        atexit.register(self.finish)
+        self.patches.on_undo(lambda: atexit.unregister(self.finish))
+        # A forked trainer skips atexit, and so does os._exit.
+        self.patches.on_undo(
+            multiprocessing.util.Finalize(None, self.finish, exitpriority=0).cancel
+        )
+        self.patches.wrap(os, "_exit", self._exit)
 
-    wrapper.leverbook_wraps = True  # type: ignore[attr-defined]
-    setattr(owner, name, wrapper)
+    def _exit(self, status: int) -> Hook:
+        # A watchdog that gives up on a hung device must not wait for it.
+        if not status:
+            self.finish()
+        yield
+
+    def finish(self, stopped: bool = False) -> None:
+        if self._pid == os.getpid() and self.timer and self.profiler:
+            self._pid = None
+            self.profiler.discard()
+            self.timer.finish(stopped)
+
+    def forked(self) -> None:
+        """In a child, start anew. The parent's profiler is kept only so that nothing stops it."""
+        self._inherited = self.profiler
+        if self.profiler and self.profiler.parts:
+            self.profiler.parts.is_paused = True
+        self.timer, self.profiler, self.level, self._pid = None, None, -1, None
+        self.losses, self.batches = [], []
+        self._optimizer_calls_before = self.optimizer_calls

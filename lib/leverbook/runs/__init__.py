@@ -35,6 +35,8 @@ from leverbook.runs.manifest import (
     create_run,
 )
 from leverbook.runs.run import Run, find_script_traces, is_run, read_run
+from leverbook.runs.samples import Witness
+from leverbook.runs.spread import UNEXPLAINED
 
 __all__ = [
     "CHECK_KILLER",
@@ -45,6 +47,7 @@ __all__ = [
     "RUN_FOLDERS",
     "SAME_CALLS",
     "SETTLING_STEPS",
+    "UNEXPLAINED",
     "UNFINISHED",
     "Blame",
     "Failure",
@@ -56,6 +59,7 @@ __all__ = [
     "Run",
     "Schedule",
     "SiteRecord",
+    "Witness",
     "WorkloadRecord",
     "compile_pattern",
     "create_run",

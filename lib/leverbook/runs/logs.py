@@ -5,31 +5,26 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean, harmonic_mean, median
+from statistics import fmean, harmonic_mean
 
 from leverbook.errors import InputError
+from leverbook.runs.bars import CURSOR_UP, Bars
 from leverbook.schema import suggest
 
 FIGURES = ("loss", "step_time_s", "step_time_ms", "samples_per_s")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+MAX_LOG_CHARACTERS = 2**31
+MAX_LINE_CHARACTERS = 2**16
+MAX_LOGS_READ = 64
+_COLOUR = re.compile(r"\x1b\[(?!A)[0-9;?]*[A-Za-z]")
 _RANK_PREFIX = re.compile(r"^(?:\s*\d+: |\[(?:rank|default)\d+\]: ?)+")
 _NUMBER = re.compile(
     r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf", re.I
 )
-_BAR = re.compile(
-    r"(?P<label>[^|\]]{0,80}?):? *\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+) "
-    r"\[[\d:]+<[\d:?]+, *(?P<rate>\d+(?:\.\d+)?|\?) ?(?P<unit>s/\w+|\w+/s)(?P<rest>[^\]]*)\]"
-)
-_TRAINING_LABEL = re.compile(r"^$|train|epoch\W*\d|step|iter", re.I)
-_OTHER_LABEL = re.compile(r"\bval|test|eval|load|split|generat|token|sanity", re.I)
-# Not a bar that counts images, bytes or epochs.
-_STEP_UNIT = re.compile(r"\b(it|iter|iteration|step|update|ba|batch|batche)s?\b", re.I)
-_BAR_LOSS = re.compile(r"\b(?:train[_/])?loss[=:] ?([^,\s]+)")
-_EPOCH_LINE = re.compile(r"Epoch: *(\d+), Train Loss: *([^,\s]+)(?:, Val Loss: *([^,\s]+))?")
-_PROFILED_EPOCH = re.compile(r"Total number of profiled events: \d+ at epoch (\d+)")
+_EPOCH_LINE = re.compile(r"Epoch: *(\d{1,9}), Train Loss: *([^,\s]+)(?:, Val Loss: *([^,\s]+))?")
+_PROFILED_EPOCH = re.compile(r"Total number of profiled events: \d+ at epoch (\d{1,9})")
 
 
 @dataclass
@@ -43,23 +38,12 @@ class LogFigures:
     validation_losses: dict[float, float] = field(default_factory=dict)
     losses_are_by_epoch: bool = False
     step_seconds: dict[int, float] = field(default_factory=dict)
+    # Some rank printed a stand-in for the loss, as all stages of a pipeline but the last do.
+    is_pipelined: bool = False
+    last_stages: int | None = None
 
     def __bool__(self) -> bool:
         return bool(self.steps_done or self.losses)
-
-
-@dataclass
-class _Pass:
-    """One pass of a training bar: an epoch, as a rule."""
-
-    label: str
-    total: int
-    seconds_at: dict[int, float] = field(default_factory=dict)
-    is_closed: bool = False
-
-    @property
-    def step_s(self) -> float:
-        return self.seconds_at.get(self.total) or median(self.seconds_at.values())
 
 
 @dataclass
@@ -104,16 +88,64 @@ def compile_pattern(text: str, source: object) -> re.Pattern[str]:
 
 
 def log_lines(path: Path) -> Iterator[str]:
-    """Yield a log's lines without colours. A carriage return ends one too."""
+    """Yield a log's lines without colours. A carriage return ends one too, as does great length."""
+    left = MAX_LOG_CHARACTERS
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for line in file:
+        while left > 0 and (line := file.readline(MAX_LINE_CHARACTERS)):
+            left -= len(line)
             yield _COLOUR.sub("", line.rstrip("\n"))
+
+
+def read_logs(
+    paths: Sequence[Path], pattern: re.Pattern[str] | None, warmup_steps: int, ranks: int
+) -> LogFigures:
+    """Read a run's logs, one for each rank or one for all, as far as needed for pace and loss."""
+
+    def read(path: Path) -> LogFigures:
+        lines = log_lines(path)
+        if pattern:
+            return read_pattern(lines, pattern, warmup_steps)
+        return read_known_lines(lines, warmup_steps)
+
+    # Most scripts print on the first rank, and pipelined ones on the last.
+    order = list(dict.fromkeys([*paths[:1], *paths[-1:], *paths]))[:MAX_LOGS_READ]
+    found = [read(path) for path in order[:2]]
+    is_pipelined = any(one.is_pipelined for one in found)
+    if is_pipelined or not any(found):
+        found += map(read, order[2:])
+    paced = next((one for one in found if one.timed_steps), None)
+    with_losses = [one for one in found if one.losses]
+    figures = paced or next(filter(None, found), LogFigures())
+    if with_losses and not figures.losses:
+        own = with_losses[0]
+        figures = replace(figures, losses=own.losses, validation_losses=own.validation_losses)
+        figures.losses_are_by_epoch = own.losses_are_by_epoch
+    has_every_rank = len(found) == ranks > 1 and all(found)
+    last_stages = len(with_losses) if is_pipelined and has_every_rank else None
+    return replace(figures, is_pipelined=is_pipelined, last_stages=last_stages or None)
+
+
+def _true_losses(printed: dict[int, list[float]]) -> tuple[dict[float, float], bool]:
+    """Take each step's first loss, but not a stand-in that a rank prints at every step."""
+    texts = [{str(loss) for loss in losses} for losses in printed.values()]
+    # The log may end before every rank has printed its last step.
+    constant = set.intersection(*texts[:-1]) if len(texts) > 2 else set()
+    stand_ins = constant & {"-1.0", "0.0", "nan"}
+    # Where no rank has anything better, a NaN is real: training diverged.
+    if all(one <= stand_ins for one in texts):
+        stand_ins &= {"-1.0", "0.0"}
+    losses: dict[float, float] = {}
+    for step in sorted(printed):
+        if true := [loss for loss in printed[step] if str(loss) not in stand_ins]:
+            losses[step] = true[0]
+    return losses, bool(stand_ins)
 
 
 def read_pattern(lines: Iterable[str], pattern: re.Pattern[str], warmup_steps: int) -> LogFigures:
     rows: dict[int, dict[str, float]] = {}
     counters: dict[str, _Counter] = defaultdict(_Counter)
-    for line in lines:
+    printed_losses: dict[int, list[float]] = defaultdict(list)
+    for line in (line.replace(CURSOR_UP, "") for line in lines):
         for found in list(pattern.finditer(line)) or pattern.finditer(_RANK_PREFIX.sub("", line)):
             numbers = {name: _number(text) for name, text in found.groupdict().items()}
             row = {name: number for name, number in numbers.items() if number is not None}
@@ -124,6 +156,8 @@ def read_pattern(lines: Iterable[str], pattern: re.Pattern[str], warmup_steps: i
                 step = counters[_rank_prefix(line, found)].count(printed)
                 # Every rank may print the same step.
                 rows[step] = row | rows.get(step, {})
+                if "loss" in row:
+                    printed_losses[step].append(row["loss"])
     if not rows:
         return LogFigures()
     first = min(rows)
@@ -131,16 +165,18 @@ def read_pattern(lines: Iterable[str], pattern: re.Pattern[str], warmup_steps: i
     timed = {step: row for step, row in rows.items() if step - first >= max(1, warmup_steps)}
 
     def positive(name: str) -> dict[int, float]:
-        return {s: row[name] for s, row in timed.items() if 0 < row.get(name, 0) < math.inf}
+        return {s: row[name] for s, row in timed.items() if 1e-18 < row.get(name, 0) < 1e18}
 
     seconds, rates = positive("step_time_s"), positive("samples_per_s")
+    losses, is_pipelined = _true_losses(printed_losses)
     return LogFigures(
         step_time_s=fmean(seconds.values()) if seconds else None,
         samples_per_s=harmonic_mean(list(rates.values())) if rates else None,
         steps_done=max(rows) + (first == 0),
         timed_steps=len(seconds or rates),
-        losses={step: row["loss"] for step, row in sorted(rows.items()) if "loss" in row},
+        losses=losses,
         step_seconds=seconds,
+        is_pipelined=is_pipelined,
     )
 
 
@@ -151,75 +187,23 @@ def _rank_prefix(line: str, found: re.Match[str]) -> str:
 
 
 def read_known_lines(lines: Iterable[str], warmup_steps: int) -> LogFigures:
-    figures = LogFigures()
-    passes: list[_Pass] = []
-    bar_losses: dict[float, float] = {}
+    figures, bars = LogFigures(), Bars()
     profiled: set[int] = set()
     for line in lines:
-        for bar in _BAR.finditer(_RANK_PREFIX.sub("", line)) if "%|" in line else ():
-            label = bar["label"].strip()
-            is_training = _TRAINING_LABEL.search(label) and not _OTHER_LABEL.search(label)
-            if is_training and _STEP_UNIT.search(bar["unit"]):
-                _add_bar(passes, label, bar)
-                if (found := _BAR_LOSS.search(bar["rest"])) and (loss := _number(found[1])):
-                    bar_losses[sum(p.total for p in passes[:-1]) + int(bar["done"])] = loss
+        bars.read(_RANK_PREFIX.sub("", line))
         if found := _EPOCH_LINE.search(line):
             for losses, text in ((figures.losses, found[2]), (figures.validation_losses, found[3])):
                 if (loss := _number(text)) is not None:
                     losses.setdefault(int(found[1]) + 1, loss)
-            if passes:
-                passes[-1].is_closed = True
+            bars.end_epoch()
         if found := _PROFILED_EPOCH.search(line):
             profiled.add(int(found[1]))
     figures.losses_are_by_epoch = bool(figures.losses)
-    figures.losses = figures.losses or bar_losses
-    if passes := [one for one in passes if one.seconds_at]:
-        _time_passes(figures, passes, profiled, warmup_steps)
-    return figures
-
-
-def _add_bar(passes: list[_Pass], label: str, bar: re.Match[str]) -> None:
-    done, total = int(bar["done"]), int(bar["total"])
-    last = passes[-1] if passes else None
-    # Another rank's bar may still be finishing; only one near its start begins a new pass.
-    if (
-        last is None
-        or last.total != total
-        or last.is_closed
-        or (total in last.seconds_at and (done <= total // 2 or label != last.label))
-        # A bar that is wiped when it closes seldom shows 100%.
-        or (done == 0 and max(last.seconds_at, default=0) > total // 2)
-    ):
-        passes.append(last := _Pass(label, total))
-    if bar["rate"] != "?" and (rate := float(bar["rate"])):
-        # Of two bars at 100%, the second holds the true mean.
-        last.seconds_at[done] = rate if bar["unit"].startswith("s/") else 1 / rate
-
-
-def _time_passes(
-    figures: LogFigures, passes: list[_Pass], profiled: set[int], warmup_steps: int
-) -> None:
-    whole, done = [], 0
-    for epoch, one in enumerate(passes):
-        is_whole = one.total in one.seconds_at or one is not passes[-1]
-        done += one.total if is_whole else max(one.seconds_at)
-        if epoch and epoch not in profiled and is_whole:
-            whole.append(one)
-            figures.step_seconds[done] = one.step_s
-    figures.steps_done = done
-    if whole:
-        figures.timed_steps = sum(one.total for one in whole)
-        figures.step_time_s = fmean([one.step_s for one in whole], [one.total for one in whole])
-        figures.steps_per_epoch = whole[-1].total
-    elif 0 not in profiled:
-        # The only pass: its closing mean holds the warm-up, and its running rates do not.
-        rates = passes[0].seconds_at
-        figures.step_seconds = {
-            n: s for n, s in rates.items() if warmup_steps < n < passes[0].total
-        }
-        if figures.step_seconds:
-            figures.step_time_s = median(figures.step_seconds.values())
-            figures.timed_steps = max(figures.step_seconds) - warmup_steps
+    if not figures.losses:
+        numbers = {n: [_number(text) for text in texts] for n, texts in bars.losses().items()}
+        printed = {n: [one for one in found if one is not None] for n, found in numbers.items()}
+        figures.losses, figures.is_pipelined = _true_losses(printed)
+    return replace(figures, **vars(bars.pace(profiled, warmup_steps)))
 
 
 def _number(text: str | None) -> float | None:

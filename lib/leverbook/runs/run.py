@@ -13,6 +13,7 @@ from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
 from leverbook.runs.evidence import not_in_effect
 from leverbook.runs.journals import (
+    TRAINING_LEVEL,
     Journal,
     Timing,
     profiled_steps,
@@ -20,14 +21,12 @@ from leverbook.runs.journals import (
     steps_per_epoch,
     time_steps,
 )
-from leverbook.runs.logs import (
-    LogFigures,
-    compile_pattern,
-    log_lines,
-    read_known_lines,
-    read_pattern,
-)
+from leverbook.runs.logs import LogFigures, compile_pattern, read_logs
 from leverbook.runs.manifest import MANIFEST, Manifest, parse_manifest
+from leverbook.runs.parts import StepBreakdown, step_breakdown
+from leverbook.runs.reasons import measurement_warnings, unknown_figures
+from leverbook.runs.samples import SampleCount, Witness, check_rate, count_replicas, count_samples
+from leverbook.runs.spread import StepSpread, step_spread
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,16 +73,74 @@ class Run:
             return ours
         return [self.folder / path for path in self.manifest.get("script_traces", [])]
 
+    @cached_property
+    def stepping(self) -> list[Journal]:
+        """The journals whose steps the figures come from."""
+        journals = [journal for journal in self.journals if journal.ends]
+        # The user's own pattern says better what a step is than our fall-back rules.
+        is_fall_back = (
+            journals and journals[0].level < TRAINING_LEVEL and not self._workload["step"]
+        )
+        if is_fall_back and self._workload["log_pattern"] and self.from_log.timed_steps:
+            return []
+        return journals
+
     @property
     def world_size(self) -> int:
-        sizes = [journal.last("training").get("world_size", 0) for journal in self.journals]
-        return max(sizes, default=0) or self._workload["ranks"]
+        sizes = [journal.world_size for journal in self.journals]
+        return max([*sizes, len(self.stepping)]) or self._workload["ranks"]
+
+    @property
+    def replicas(self) -> int | None:
+        """How many data-parallel replicas the ranks make up. None where a log hides it."""
+        if self.stepping:
+            return count_replicas(self.stepping)
+        return self.from_log.last_stages if self.from_log.is_pipelined else self.world_size
+
+    @cached_property
+    def sample_count(self) -> SampleCount | None:
+        """The samples and tokens that were seen to go into the timed steps."""
+        return self._timing and count_samples(self.stepping, self._timing.steps)
+
+    @property
+    def stated_samples_per_step(self) -> float | None:
+        """The workload's `samples_per_step`, over all replicas."""
+        each = self._workload["samples_per_step"]
+        return each and self.replicas and each * self.replicas
 
     @property
     def samples_per_step(self) -> float | None:
-        """Over all ranks."""
-        per_rank = self._workload["samples_per_step"]
-        return per_rank and per_rank * self.world_size
+        """Over all replicas. As counted, unless the workload states something else."""
+        stated, count = self.stated_samples_per_step, self.sample_count
+        return count.samples if count and (not stated or count.is_full_step(stated)) else stated
+
+    @cached_property
+    def witness(self) -> Witness | None:
+        """The throughput again, from the samples consumed and a clock that ignores the steps."""
+        if not (self._timing and self.sample_count and self.samples_per_step):
+            return None
+        return check_rate(self.sample_count, self.samples_per_step, self._timing)
+
+    @property
+    def step_rule(self) -> str | None:
+        """What was taken for a step, in words."""
+        if self.stepping:
+            return self.stepping[0].seen.get("rule", "the optimizer's steps")
+        if self.source == "log":
+            return "the log's lines" if self._workload["log_pattern"] else "the log's progress bar"
+        return None
+
+    @property
+    def optimizer_calls_per_step(self) -> float | None:
+        first = self.stepping[0] if self.stepping else None
+        if first is None or first.optimizer_calls is None:
+            return None
+        return round(first.optimizer_calls / len(first.ends), 1)
+
+    @property
+    def saw_torch(self) -> bool:
+        """Whether any process of the job was seen to import PyTorch."""
+        return any(journal.events["torch"] or journal.ends for journal in self.journals)
 
     @property
     def observed(self) -> dict[str, Any]:
@@ -93,13 +150,27 @@ class Run:
     @property
     def source(self) -> str | None:
         """Where the timing comes from: "step timer", "log" or None."""
-        if any(journal.ends for journal in self.journals):
+        if self.stepping:
             return "step timer"
         return "log" if self.from_log else None
 
     @cached_property
     def _timing(self) -> Timing | None:
-        return time_steps(self.journals, self.manifest["schedule"], self._workload["warmup_steps"])
+        return time_steps(self.stepping, self.manifest["schedule"], self._workload["warmup_steps"])
+
+    @cached_property
+    def spread(self) -> StepSpread | None:
+        """The percentiles of the timed steps, and the slow ones with their causes."""
+        return self._timing and step_spread(self.stepping, self._timing.steps)
+
+    @cached_property
+    def breakdown(self) -> StepBreakdown | None:
+        """Where the profiled steps went, by phase, module and line."""
+        return step_breakdown(self.stepping)
+
+    @property
+    def ran_on_gpu(self) -> bool:
+        return any("gpu_name" in journal.seen for journal in self.stepping)
 
     @property
     def window(self) -> tuple[float, float] | None:
@@ -114,7 +185,7 @@ class Run:
 
     @property
     def steps_done(self) -> int:
-        counts = [len(journal.ends) for journal in self.journals if journal.ends]
+        counts = [len(journal.ends) for journal in self.stepping]
         return min(counts) if counts else self.from_log.steps_done
 
     @property
@@ -126,29 +197,24 @@ class Run:
     def from_log(self) -> LogFigures:
         text, warmup = self._workload["log_pattern"], self._workload["warmup_steps"]
         pattern = text and compile_pattern(text, self.folder / MANIFEST)
-        # Most scripts print on the first rank, and pipelined ones on the last.
-        for path in dict.fromkeys(self.logs[:1] + self.logs[-1:]):
-            lines = log_lines(path)
-            if pattern and (figures := read_pattern(lines, pattern, warmup)):
-                return figures
-            if not pattern and (figures := read_known_lines(lines, warmup)):
-                return figures
-        return LogFigures()
+        return read_logs(self.logs, pattern or None, warmup, self._workload["ranks"])
 
     @property
     def steps_per_epoch(self) -> float | None:
-        seen = steps_per_epoch(self.journals) or self.from_log.steps_per_epoch
-        return self._workload["steps_per_epoch"] or seen
+        known = self._workload["steps_per_epoch"] or steps_per_epoch(self.stepping)
+        # A bar may count micro-batches.
+        is_counted = self.sample_count and self.sample_count.has_loader
+        return known or (None if is_counted else self.from_log.steps_per_epoch)
 
     @cached_property
     def _losses(self) -> dict[float, float]:
-        trainers = [journal for journal in self.journals if journal.losses]
-        printed = self.from_log.losses
-        if trainers and not (printed and self._workload["log_pattern"]):
+        trainers = [journal for journal in self.stepping if journal.losses]
+        if trainers and not (self._workload["log_pattern"] and self.from_log.losses):
             steps = sorted(set.intersection(*(set(journal.losses) for journal in trainers)))
             done = [step for step in steps if step <= self.steps_done]
             # Not fmean, which raises on infinities of both signs.
             return {step: sum(j.losses[step] for j in trainers) / len(trainers) for step in done}
+        printed = self.from_log.losses
         if not self.from_log.losses_are_by_epoch:
             return printed
         length = self.steps_per_epoch
@@ -167,34 +233,28 @@ class Run:
         if step_s and samples and not rate:
             rate = samples / step_s
         loss = next(reversed((self._losses or self.from_log.losses).values()), math.nan)
+        tokens = self.sample_count and self.sample_count.tokens
+        peak_bytes = max((journal.peak_bytes for journal in self.stepping), default=0)
         return {
             "step_time_s": step_s,
             "samples_per_s": rate,
+            "tokens_per_s": tokens / step_s if tokens and step_s else None,
+            # It takes a trace's arithmetic and a GPU's peak, which the report brings together.
+            "mfu": None,
+            "peak_memory_gb": peak_bytes / 2**30 or None,
             "epoch_time_s": step_s and self.steps_per_epoch and step_s * self.steps_per_epoch,
             "final_loss": loss if math.isfinite(loss) else None,
         }
 
     @property
     def unknown(self) -> dict[str, str]:
-        if not self.source:
-            untimed = "no optimizer step was seen, and the log has no lines that Leverbook knows"
-        elif self.source == "log":
-            untimed = "the log gives no step time after the warm-up"
-        else:
-            untimed = (
-                f"all {self.steps_done} steps went to warm-up or profiling; "
-                "run more, lower `warmup_steps`, or add --no-profile"
-            )
-        is_timed, has_losses = self.foms["step_time_s"], self._losses or self.from_log.losses
-        reasons = {
-            "step_time_s": untimed,
-            "samples_per_s": "the workload has no `samples_per_step`" if is_timed else untimed,
-            "epoch_time_s": "no second epoch began, and the workload has no `steps_per_epoch`"
-            if is_timed
-            else untimed,
-            "final_loss": "the last loss is not finite" if has_losses else "no loss was seen",
-        }
-        return {name: reason for name, reason in reasons.items() if self.foms[name] is None}
+        """Why each figure that is None could not be had, and what to set."""
+        return unknown_figures(self, has_losses=bool(self._losses or self.from_log.losses))
+
+    @property
+    def measurement_warnings(self) -> list[str]:
+        """What casts doubt on the figures."""
+        return measurement_warnings(self)
 
     @property
     def losses(self) -> pd.DataFrame:
@@ -220,11 +280,11 @@ class Run:
             return _table([(0, n, None, s, "timed") for n, s in seconds.items()], columns)
         schedule = self.manifest["schedule"]
         phases = dict.fromkeys(range(1, self._workload["warmup_steps"] + 1), "warm-up")
-        phases |= dict.fromkeys(profiled_steps(self.journals, schedule), "profiled")
+        phases |= dict.fromkeys(profiled_steps(self.stepping, schedule), "profiled")
         phases |= dict.fromkeys(self._timing.steps if self._timing else [], "timed")
         rows = [
             (journal.rank, step, end, end - journal.ends[step - 2], phases.get(step, "not timed"))
-            for journal in self.journals
+            for journal in self.stepping
             for step, end in enumerate(journal.ends[1:], 2)
         ]
         return _table(rows, columns)

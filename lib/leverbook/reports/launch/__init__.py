@@ -7,6 +7,13 @@ from leverbook.reports.launch.charts import (
     step_chart,
     throughput_chart,
 )
+from leverbook.reports.launch.figures import (
+    breakdown_tables,
+    run_figures,
+    show_breakdown,
+    show_counting,
+    show_spread,
+)
 from leverbook.reports.launch.job import (
     needs_postmortem,
     pace_warnings,
@@ -26,6 +33,7 @@ from leverbook.reports.launch.summary import (
 )
 
 __all__ = [
+    "breakdown_tables",
     "describe_job",
     "efficiency_chart",
     "epoch_loss_chart",
@@ -34,13 +42,17 @@ __all__ = [
     "loss_chart",
     "needs_postmortem",
     "pace_warnings",
+    "run_figures",
     "run_points",
     "run_result",
     "run_summary",
     "scaling_summary",
+    "show_breakdown",
+    "show_counting",
     "show_headline",
     "show_job",
     "show_ranks",
+    "show_spread",
     "step_chart",
     "throughput_chart",
     "with_analysis",

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from leverbook.reports.charts import BAD, MUTED, PALETTE, WARN, WIDTH, alt
+from leverbook.reports.launch.summary import PHASE_NAMES
 
 MAX_POINTS = 1000
+MAX_BARS = 32
 _PHASES = {"warm-up": MUTED, "timed": PALETTE[0], "profiled": PALETTE[1], "not timed": PALETTE[8]}
 _STEP_AXIS = alt.Axis(format="d", tickMinStep=1)
 
@@ -39,6 +41,30 @@ def step_chart(steps: pd.DataFrame, step_time_s: float | None) -> Any:
         tooltip = alt.Tooltip("ms:Q", title="Mean of the timed steps (ms)", format=",.2f")
         points += mean.mark_rule(strokeDash=[4, 4], color=PALETTE[0]).encode(y=y, tooltip=tooltip)
     return points.properties(width=WIDTH)
+
+
+def phase_chart(by_rank: pd.DataFrame) -> Any:
+    """A bar for each profiled rank: its step, split by phase."""
+    ranks = sorted(set(by_rank["rank"]))[:MAX_BARS]
+    table = by_rank[by_rank["rank"].isin(ranks)]
+    colours = dict(zip(PHASE_NAMES.values(), [PALETTE[1], *PALETTE[:5:2], BAD, MUTED], strict=True))
+    table = table.assign(
+        phase=table["phase"].map(PHASE_NAMES),
+        order=table["phase"].map({phase: n for n, phase in enumerate(PHASE_NAMES)}),
+    )
+    shown = [name for name in colours if name in set(table["phase"])]
+    scale = alt.Scale(domain=shown, range=[colours[name] for name in shown])
+    return (
+        alt.Chart(table, width=WIDTH, height=alt.Step(30 if len(ranks) <= 8 else 14))
+        .mark_bar()
+        .encode(
+            x=alt.X("ms:Q", title="Time in a profiled step (ms)"),
+            y=alt.Y("rank:O", title="Rank"),
+            color=alt.Color("phase:N", title=None, scale=scale),
+            order="order:Q",
+            tooltip=["rank:O", "phase:N", alt.Tooltip("ms:Q", format=",.2f")],
+        )
+    )
 
 
 def loss_chart(losses: pd.DataFrame) -> Any:

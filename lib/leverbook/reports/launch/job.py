@@ -19,12 +19,14 @@ from leverbook.reports.display import (
     show_table,
     tiles,
 )
+from leverbook.reports.launch.figures import measurement_fields
 from leverbook.reports.launch.summary import (
     describe_job,
     explain_unknown,
     figure_tiles,
     run_points,
     run_summary,
+    still_unknown,
 )
 
 if TYPE_CHECKING:
@@ -89,10 +91,10 @@ def show_headline(run: Run, foms: Mapping[str, Any], warnings: Sequence[str]) ->
     points.insert(0, ("Command:", f"`{shorten(shlex.join(run.manifest.workload.command), 300)}`"))
     headline(run_summary(run), points, "good" if is_measured(run) and not run.failure else "bad")
     if is_measured(run):
-        tiles(figure_tiles(foms))
+        tiles(figure_tiles(foms, run.ran_on_gpu))
     alert(*warnings)
     if is_measured(run):
-        show_list("What could not be measured", explain_unknown(run))
+        show_list("What could not be measured", explain_unknown(run, foms))
 
 
 def with_analysis(
@@ -131,7 +133,8 @@ def run_result(run: Run, foms: Mapping[str, Any]) -> dict[str, Any]:
         "state": run.state,
         "job_id": run.job_id,
         "foms": dict(foms),
-        "unknown": run.unknown,
+        "unknown": still_unknown(run, foms),
+        **measurement_fields(run),
         "failure": run.failure,
         "nodes": run.nodes,
         "bad_nodes": run.manifest.bad_nodes,

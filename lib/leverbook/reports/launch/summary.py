@@ -26,8 +26,19 @@ _BLAMES = {
 _FIGURES = {
     "step_time_s": "The step time",
     "samples_per_s": "The throughput",
+    "tokens_per_s": "The rate of tokens",
+    "mfu": "The model FLOPs utilization (MFU)",
+    "peak_memory_gb": "The peak memory",
     "epoch_time_s": "The epoch time",
     "final_loss": "The final loss",
+}
+PHASE_NAMES = {
+    "loader": "data loading",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+    "communication": "communication",
+    "other": "other code",
 }
 _KINDS = {
     "weak": "Weak scaling",
@@ -66,9 +77,13 @@ def run_points(run: Run) -> list[tuple[str, str]]:
     if run.failure and run.failure.cause != "interrupted":
         points.append(_BLAMES[run.failure.blame])
     if run.timed_steps:
-        source = "the step timer" if run.source == "step timer" else "the log"
-        lead = f"{run.timed_steps:,} of {run.steps_done:,} steps were timed"
-        points.append((lead, f"by {source}. Warm-up and profiled steps are left out."))
+        lead = f"{run.timed_steps:,} of {run.steps_done:,} steps were timed."
+        rule = f"The steps are {run.step_rule}; warm-up and profiled ones are left out."
+        points.append((lead, rule))
+    if breakdown := run.breakdown:
+        phases = breakdown.phases[breakdown.phases["share"] >= 0.005]
+        shares = (f"{PHASE_NAMES.get(p.phase, p.phase)} {p.share:.0%}" for p in phases.itertuples())
+        points.append(("A step goes to", f"{', '.join(shares)}."))
     for host, reason in run.manifest.get("bad_nodes", {}).items():
         points.append((f"{host} was left out:", f"{reason.rstrip('.')}."))
     if run.traces:
@@ -77,13 +92,19 @@ def run_points(run: Run) -> list[tuple[str, str]]:
     return points
 
 
-def figure_tiles(foms: Mapping[str, float | None]) -> dict[str, str | None]:
+def figure_tiles(foms: Mapping[str, float | None], on_gpu: bool = True) -> dict[str, str | None]:
+    """The known figures, by their labels."""
+
     def number(name: str, unit: str = "") -> str | None:
         return None if (value := foms.get(name)) is None else format_number(value) + unit
 
+    memory = "peak GPU memory" if on_gpu else "peak host memory of a rank"
     return {
         "samples a second": number("samples_per_s"),
+        "tokens a second": number("tokens_per_s"),
         "step time": duration(foms["step_time_s"]),
+        "of the GPU's peak (MFU)": f"{mfu:.1%}" if (mfu := foms.get("mfu")) else None,
+        memory: number("peak_memory_gb", " GiB"),
         "epoch time, at that pace": duration(foms["epoch_time_s"]),
         "final loss": number("final_loss"),
         "mean GPU power, summed": number("mean_power_w", " W"),
@@ -91,8 +112,15 @@ def figure_tiles(foms: Mapping[str, float | None]) -> dict[str, str | None]:
     }
 
 
-def explain_unknown(run: Run) -> list[str]:
-    return [f"{_FIGURES[name]} is unknown: {reason}." for name, reason in run.unknown.items()]
+def still_unknown(run: Run, foms: Mapping[str, float | None]) -> dict[str, str]:
+    """Why each of the run's figures is unknown, less those that `foms` has from elsewhere."""
+    return {name: reason for name, reason in run.unknown.items() if foms.get(name) is None}
+
+
+def explain_unknown(run: Run, foms: Mapping[str, float | None] | None = None) -> list[str]:
+    """A sentence for each figure that could not be had."""
+    unknown = still_unknown(run, foms or {})
+    return [f"{_FIGURES[name]} is unknown: {reason}." for name, reason in unknown.items()]
 
 
 def describe_job(run: Run) -> pd.DataFrame:

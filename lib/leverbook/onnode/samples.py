@@ -1,0 +1,179 @@
+"""Count the samples that a job consumes: as its loaders give them, and as its model takes them.
+
+Each count carries the time at which it was made, so it can be checked without the steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from typing import Any, NamedTuple
+
+from .batches import Size, measure
+
+# A job in which no step is found must not fill the memory.
+MAX_PENDING = 65_536
+# The `mode` of an input that a framework counted, which outranks the calls of modules.
+BY_FRAMEWORK = 3
+
+
+class Pass:
+    """One pass over a loader."""
+
+    def __init__(self, loader: Any, batches: Any, is_plain: bool, built_at: str | None) -> None:
+        # Weakly, since a loader that is kept keeps its workers.
+        self.loader, self.iterator = weakref.ref(loader), weakref.ref(batches)
+        self.after_step, self.settings = 0, dict(_settings(loader), loader_built_at=built_at)
+        self.is_training = self.is_exhausted = False
+        self.drawn: list[tuple[float, int, int]] = []
+        self.count = 0
+        self.last: tuple[float, int, int] | None = None
+        self._items = getattr(loader, "batch_size", None) if is_plain else None
+        self._length, self._is_collated_apart = None, False
+        with contextlib.suppress(Exception):
+            self._length = len(loader.sampler) if self._items else None
+
+    def samples_in(self, size: Size | None) -> int:
+        if self._items:
+            left = (self._length or 0) - self.count * self._items
+            expected = min(self._items, left) if left > 0 else self._items
+            # A collate function may join samples, as for graphs, or put the sequence first.
+            if not self.count:
+                self._is_collated_apart = not size or size.samples != expected
+            if self._is_collated_apart or not size or size.samples > self._items:
+                return expected
+        return size.samples if size else self.settings["loader_batch_size"] or 0
+
+
+class _Input(NamedTuple):
+    time: float
+    model: int
+    samples: int
+    tokens: int
+    is_of_batch: bool
+    # 0 without gradients, 1 with them, 2 in training mode too.
+    mode: int
+
+
+class SampleCounter:
+    def __init__(self) -> None:
+        self.training_loader: dict[str, Any] = {}
+        self.last_loader: dict[str, Any] = {}
+        self.input_shape: list[int] | None = None
+        self.first_array: Any = None
+        self.epoch_ends: list[int] = []
+        # The threads that are fetching a batch.
+        self.in_loader: set[int] = set()
+        self._open: list[Pass] = []
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._batches: list[tuple[float, int, int]] = []
+        self._inputs: list[_Input] = []
+        self._row_elements = 0.0
+        self._evaluation: list[float] = []
+
+    def add_batch(self, one: Pass, batch: Any, has_gradients: bool) -> None:
+        try:
+            size = measure([batch])
+        except Exception:
+            size = None
+        samples, now = one.samples_in(size), time.perf_counter()
+        one.count, self.last_loader = one.count + 1, one.settings
+        one.last = now, samples, size.tokens if size else 0
+        if not has_gradients:
+            self.evaluating(now)
+            return
+        if size and samples:
+            self._row_elements = size.elements / samples
+        if one not in self._open:
+            self._open = [*self._open[-7:], one]
+        if len(one.drawn) < MAX_PENDING:
+            one.drawn.append(one.last)
+
+    def add_input(self, model: object, size: Size | None, mode: int) -> None:
+        if not size or not size.samples or len(self._inputs) >= MAX_PENDING:
+            return
+        if self.input_shape is None and size.array is not None:
+            self.input_shape, self.first_array = list(size.array.shape), size.array.detach()
+        # A language model's input is its batch less one token.
+        is_of_batch = 0.9 * self._row_elements <= size.elements / size.samples <= self._row_elements
+        now = time.perf_counter()
+        self._inputs.append(_Input(now, id(model), size.samples, size.tokens, is_of_batch, mode))
+
+    def evaluating(self, *moments: float) -> None:
+        self._evaluation = [min(*self._evaluation, *moments, moments[0]), max(moments)]
+
+    def train(self) -> None:
+        """At a backward pass: count the batches drawn for it, and not those of an evaluation."""
+        passes, self._open = self._open, []
+        if not passes:
+            return
+        unfinished = [one for one in passes if not one.is_exhausted]
+        chosen = [p for p in passes if p.is_training or (p in unfinished and self._is_known(p))]
+        chosen = chosen or [one for one in unfinished if one.iterator() is not None]
+        # As in next(iter(loader)).
+        chosen = chosen or [one for one in unfinished[-1:] if one.count == 1]
+        for one in passes:
+            if one in chosen:
+                self._accept(one)
+                self._batches += one.drawn
+            elif one.drawn:
+                self.evaluating(one.drawn[0][0], one.drawn[-1][0])
+            one.drawn = []
+
+    def _is_known(self, one: Pass) -> bool:
+        loader = one.loader()
+        return loader is not None and loader in self._known
+
+    def _accept(self, one: Pass) -> None:
+        if one.is_training:
+            return
+        one.is_training, loader = True, one.loader()
+        if loader is not None:
+            self._known.add(loader)
+        self.training_loader = self.training_loader or one.settings
+        if one.after_step and one.settings == self.training_loader:
+            self.epoch_ends.append(one.after_step)
+
+    def take_training(self) -> tuple[list[Any], Any]:
+        """Return the batches and the model's input since the last step."""
+        self.train()
+        batches, self._batches = self._batches[:MAX_PENDING], []
+        calls, self._inputs = self._inputs, []
+        mode = max([1, *(call.mode for call in calls)])
+        return batches, _total([call for call in calls if call.mode == mode])
+
+    def take_inference(self, batches: list[Any]) -> tuple[list[Any], Any]:
+        calls, self._inputs = self._inputs, []
+        # Many calls may be one batch, as in generating text, or as many batches.
+        is_plain = sum(call.model == calls[0].model for call in calls) == 1
+        return batches, _total(calls[:1] if is_plain else [])
+
+    def take_evaluation_seconds(self) -> float:
+        moments, self._evaluation = self._evaluation, []
+        return moments[1] - moments[0] if moments else 0.0
+
+
+def _total(calls: list[_Input]) -> tuple[float, int, int, int] | None:
+    """Sum the calls of the module that came first; and apart, all calls on a loader's samples."""
+    if not calls:
+        return None
+    samples = tokens = of_batch = 0
+    for call in calls:
+        of_batch += call.samples * call.is_of_batch
+        if call.model == calls[0].model:
+            samples, tokens = samples + call.samples, tokens + call.tokens
+    return calls[0].time, samples, tokens, of_batch
+
+
+def _settings(loader: Any) -> dict[str, Any]:
+    batch_size = getattr(loader, "batch_size", None)
+    by_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return {
+        "loader_workers": getattr(loader, "num_workers", None),
+        "loader_batch_size": batch_size or (by_sampler if isinstance(by_sampler, int) else None),
+        "loader_pin_memory": getattr(loader, "pin_memory", None),
+        "loader_prefetch_factor": getattr(loader, "prefetch_factor", None),
+        "loader_persistent_workers": getattr(loader, "persistent_workers", None),
+        "loader_iterable": getattr(loader, "_dataset_kind", None) == 1,
+    }
