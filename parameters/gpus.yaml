@@ -247,3 +247,113 @@ analysis_only:
     matrix_tflops: {fp16: 65}
     vector_tflops: {fp32: 8.1}
     source: computed from units and boost clock
+  - name: A100-PCIE
+    pattern: A[18]00(?!.*40 ?GB)\b.*PCIe
+    arch: sm_80
+    compute_units: 108
+    memory_gb: 80
+    memory_tb_per_s: 1.935
+    power_w: 300
+    matrix_tflops: {fp64: 19.5, tf32: 156, fp16: 312, bf16: 312}
+    vector_tflops: {fp64: 9.7, fp32: 19.5}
+    source: secondary sources, for the 80 GB model
+  - name: A800
+    pattern: A800.SXM.*80 ?GB
+    arch: sm_80
+    compute_units: 108
+    memory_gb: 80
+    memory_tb_per_s: 2.04
+    power_w: 400
+    matrix_tflops: {fp64: 19.5, tf32: 156, fp16: 312, bf16: 312}
+    vector_tflops: {fp64: 9.7, fp32: 19.5}
+    source: as the A100, from which only its links differ
+  - name: A10
+    pattern: \bA10\b
+    arch: sm_86
+    compute_units: 72
+    memory_gb: 24
+    memory_tb_per_s: 0.6
+    power_w: 150
+    matrix_tflops: {tf32: 62.5, fp16: 125, bf16: 125}
+    vector_tflops: {fp32: 31.2}
+    source: secondary sources
+  - name: A40
+    pattern: \bA40\b
+    arch: sm_86
+    compute_units: 84
+    memory_gb: 48
+    memory_tb_per_s: 0.696
+    power_w: 300
+    matrix_tflops: {tf32: 74.8, fp16: 149.7, bf16: 149.7}
+    vector_tflops: {fp32: 37.4}
+    source: secondary sources
+  - name: L4
+    pattern: \bL4\b
+    arch: sm_89
+    compute_units: 58
+    memory_gb: 24
+    memory_tb_per_s: 0.3
+    power_w: 72
+    matrix_tflops: {tf32: 60, fp16: 121, bf16: 121, fp8: 242}
+    vector_tflops: {fp32: 30.3}
+    source: secondary sources
+  - name: L40S
+    pattern: \bL40S\b
+    arch: sm_89
+    compute_units: 142
+    memory_gb: 48
+    memory_tb_per_s: 0.864
+    power_w: 350
+    matrix_tflops: {tf32: 183, fp16: 362, bf16: 362, fp8: 733}
+    vector_tflops: {fp32: 91.6}
+    source: secondary sources
+  - name: H100-PCIE
+    pattern: H[18]00.PCIe
+    arch: sm_90
+    compute_units: 114
+    memory_gb: 80
+    memory_tb_per_s: 2.0
+    power_w: 350
+    matrix_tflops: {tf32: 378, fp16: 756, bf16: 756, fp8: 1513}
+    vector_tflops: {fp32: 51.2}
+    source: secondary sources; the H800's differs in FP64, which is left out
+  - name: H800
+    pattern: H800(?!.*NVL)
+    arch: sm_90
+    compute_units: 132
+    memory_gb: 80
+    memory_tb_per_s: 3.35
+    power_w: 700
+    matrix_tflops: {tf32: 494.7, fp16: 989.4, bf16: 989.4, fp8: 1978.9}
+    vector_tflops: {fp32: 66.9}
+    source: secondary sources, for the SXM model
+  - name: RTX3090
+    pattern: RTX ?3090\b(?! Ti)
+    arch: sm_86
+    compute_units: 82
+    memory_gb: 24
+    memory_tb_per_s: 0.936
+    power_w: 350
+    matrix_tflops: {tf32: 35.6, fp16: 71, bf16: 71}
+    vector_tflops: {fp32: 35.6}
+    source: computed from units and boost clock, accumulating in FP32
+  - name: RTX4090
+    pattern: RTX ?4090\b(?! (D|Laptop))
+    arch: sm_89
+    compute_units: 128
+    memory_gb: 24
+    memory_tb_per_s: 1.008
+    power_w: 450
+    matrix_tflops: {tf32: 82.6, fp16: 165.2, bf16: 165.2, fp8: 330.3}
+    vector_tflops: {fp32: 82.6}
+    source: computed from units and boost clock, accumulating in FP32
+  - name: MI100
+    pattern: MI100
+    arch: gfx908
+    compute_units: 120
+    memory_gb: 32
+    memory_tb_per_s: 1.229
+    power_w: 300
+    matrix_tflops: {fp32: 46.1, fp16: 184.6, bf16: 92.3}
+    vector_tflops: {fp64: 11.5, fp32: 23.1}
+    source: computed from units and boost clock

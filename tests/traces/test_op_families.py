@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leverbook import summarize
+from leverbook.hardware import identify_gpu
 from leverbook.recheck import judge, rederive
 from leverbook.recheck.counting import COUNTERS, Op
 from leverbook.traces.categories import category_of
@@ -33,8 +34,30 @@ COUNTS = [
     ),
     ("_C::cutlass_scaled_mm", [(64, 16), (64, 32, FP8), (32, 16, FP8)], "gemm", 65536, 4608),
     ("aiter::gemm_a8w8_ck", [(64, 32, FP8), (16, 32, FP8), (64, 1, "float")], "gemm", 65536, 4608),
-    ("_LayerNormLinear", [(4, 16, 32), (32,), (32,), (16, 32)], "gemm", 65536, 7168),
+    ("_LayerNormLinear", [(4, 16, 32), (32,), (32,), (16, 32)], "linear_layer", 65536, 7168),
     ("triton_tem_fused_addmm_3", [(16,), (64, 32), (32, 16), (64, 16)], "gemm", 65536, 7168),
+    # Two layers of an LSTM with 8 units, over 10 x 3 tokens.
+    (
+        "aten::miopen_rnn",
+        [(10, 3, 4), [(32, 4), (32, 8), (32,), (32, 8), (32, 8)], 4, (2, 3, 8)],
+        "recurrent",
+        2 * 30 * 32 * 28,
+        2 * (2 * 120 + 32 * 28),
+    ),
+    ("_LayerNormMLP", [(64, 32), (32,), (128, 32), (32, 64)], "linear_layer", 128 * 6144, 32768),
+    ("_Linear", [(16, 32), (64, 32), (16,)], "linear_layer", 65536, 7168),
+    ("_GroupedLinear", [(64, 32), *[(16, 32)] * 4], "linear_layer", 65536, 4096 + 6144),
+    (
+        "aiter::moe_cktile2stages_gemm1_ck",
+        [(4096, 128), UP, (4096, 2, 256), (64, INT)],
+        "grouped_gemm",
+        2 * 4096 * 2 * 512 * 128,
+        2 * (8 * 512 * 128 + 4096 * 128 + 4096 * 512),
+    ),
+    ("aten::_fft_c2c", [(8, 16, "float"), [1], 0, True], "fourier", None, 2 * 512),
+    ("aten::hypot", [(8, 4), (4,)], "elementwise", None, 2 * (32 + 4 + 32)),
+    ("aten::batch_norm_backward_reduce", [(8, 4), (8, 4), (4,)], "reduction", None, 128),
+    ("primus_turbo::quantize_fp8_tensorwise", [(8, 16), 24], "fused", None, 256 + 128),
     ("aten::_grouped_mm", [(64, 32), (4, 32, 16), (4, INT)], "grouped_gemm", 65536, 10240),
     ("aten::_grouped_mm", [(32, 64), (64, 16), (4, INT)], "grouped_gemm", 65536, 10240),
     (
@@ -170,6 +193,61 @@ def test_an_expert_layer_takes_its_sizes_from_its_buffers(tmp_path):
     row = one_row(recorder, tmp_path)
     assert row.flops_per_call == 6 * 4096 * 2 * 128 * 256
     assert row.bytes_per_call == 8 * 3 * 128 * 256 // 2 + 4 * 4096 * 128
+
+
+def test_a_layer_counts_the_tokens_that_sequence_parallelism_gathers(tmp_path):
+    recorder, number = Recorder(), {"Sequence number": 5}
+    recorder.op("_LayerNormLinear", (16, 1, 32), (32,), (48, 32), **number)
+    recorder.op("_LayerNormLinearBackward", (64, 1, 48), tid=2, **number)
+    path = recorder.write(tmp_path / "t.json")
+    assert sorted(summarize(path).roofline["flops_per_call"]) == [n * 64 * 32 * 48 for n in (2, 4)]
+    assert {claim["verdict"] for claim in judged_claims(path).values()} == {"inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shares"),
+    [("aiter::fmha_fwd_hd64_bf16_causal", [0.5, 1.25]), ("cudnn_generated_sdpa_flash_fprop", [])],
+)
+def test_transformer_engines_attention_needs_a_kernel_that_names_the_mask(tmp_path, kernel, shares):
+    recorder, number = Recorder(), {"Sequence number": 5}
+    starts, qkv = [(3, INT)] * 2, [(512, 2, 8, 64)] * 3
+    recorder.op("FusedAttnFunc", True, 512, 512, *starts, *qkv, 0.125, kernel=kernel, **number)
+    recorder.op("FusedAttnFuncBackward", qkv[0], kernel=kernel, **number)
+    flops = summarize(recorder.write(tmp_path / "t.json")).roofline["flops_per_call"]
+    assert sorted(flops / (4 * 16 * 64 * 512 * 512)) == shares
+
+
+def test_a_librarys_optimizer_is_known_by_its_kernel(tmp_path):
+    recorder = Recorder()
+    kernel = "void multi_tensor_apply_kernel<TensorListMetadata<4>, AdamFunctor<float>, float>(int)"
+    recorder.op("Step", kernel=kernel, grid=[100, 1, 1])
+    path = recorder.write(tmp_path / "t.json")
+    assert summarize(path).roofline["bytes_per_call"].tolist() == [7 * 4 * 100 * 65536]
+    assert judged_claims(path)["memory_bandwidth"]["verdict"] == "inconclusive"
+
+
+def test_a_template_over_heads_is_not_taken_for_a_product():
+    assert call_cost(Call("triton_tem_fused_0", inputs(*QKV))) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        ("Tesla V100-SXM2-32GB", "V100"),
+        ("Tesla V100-PCIE-16GB", "V100-PCIE"),
+        ("NVIDIA A100 80GB PCIe", "A100-PCIE"),
+        ("NVIDIA A100-PCIE-40GB", "A100-40GB"),
+        ("NVIDIA H800 PCIe", "H100-PCIE"),
+        ("NVIDIA H800", "H800"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA GeForce RTX 4090", "RTX4090"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA A10G", None),
+        ("NVIDIA L40", None),
+    ],
+)
+def test_a_device_gets_its_own_peaks_or_none(device, name):
+    assert getattr(identify_gpu(device), "name", None) == name
 
 
 def test_a_long_list_of_tensors_is_sized_by_its_blocks(tmp_path):

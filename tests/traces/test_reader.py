@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leverbook import InputError, gpu_timeline, read_trace
+from leverbook import InputError, gpu_timeline, read_trace, summarize
 from leverbook.traces.raw import NO_TIME, Scan, durations_to_ns, scan, source, to_ns
+from support.mutations import mutated_bytes, mutated_json
+from support.ops import MI300X, Recorder
 from support.traces import launched, span, write
 
 AWKWARD = st.lists(
@@ -209,6 +211,57 @@ def test_limits_on_size_are_enforced(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_TRACE_BYTES", 100)
     with pytest.raises(InputError, match="profile fewer steps"):
         read_trace(path)
+
+
+def as_text(trace):
+    return json.dumps(trace).encode()
+
+
+def sample_events():
+    """Two steps with shapes, frames, a copy, a collective, a graph and an allocation."""
+    recorder = Recorder()
+    for step in (1, 2):
+        since_us = recorder.host_us
+        recorder.op("aten::mm", (64, 32), (32, 16), kernel="gemm", **{"Sequence number": step})
+        recorder.wrap("nn.Module: Linear_0", since_us + 1, "python_function")
+        recorder.op("MmBackward0", tid=2, **{"Sequence number": step})
+        recorder.op("aten::copy_", (8,), (8,), kernel="Memcpy DtoH (Device -> Pageable)")
+        recorder.events[-1] |= {"cat": "gpu_memcpy"}
+        recorder.op("record_param_comms", kernel="ncclDevKernel_AllReduce")
+        account = {"Collective name": "allreduce", "In msg nelems": 8, "Out msg nelems": 8}
+        recorder.events[-1]["args"] |= account | {"Group size": 2, "dtype": "Float"}
+        recorder.op("Replay")
+        recorder.events[-2]["name"] = "hipGraphLaunch"
+        recorder.wrap(f"ProfilerStep#{step}", since_us)
+    sizes = {"Bytes": 8, "Total Allocated": 8, "Total Reserved": 16, "Device Type": 1}
+    return [*recorder.events, {"ph": "i", "name": "[memory]", "ts": 1100, "args": sizes}]
+
+
+SAMPLE = {
+    "traceEvents": sample_events(),
+    "deviceProperties": MI300X,
+    "distributedInfo": {"rank": 0},
+}
+SAMPLE_TEXT = as_text(SAMPLE)
+
+
+@given(
+    mutated_json(SAMPLE).map(as_text)
+    | mutated_json(dict(enumerate(SAMPLE["traceEvents"]))).map(
+        lambda events: as_text(SAMPLE | {"traceEvents": list(events.values())})
+    )
+    | mutated_bytes(SAMPLE_TEXT)
+    | mutated_bytes(gzip.compress(SAMPLE_TEXT, mtime=0))
+)
+def test_a_changed_trace_gives_a_summary_or_a_refusal(file, text):
+    file.write_bytes(text)
+    try:
+        summary = summarize(file)
+    except InputError as refusal:
+        assert file.name in str(refusal)
+    else:
+        assert summary.window_ms > 0
+        assert 0 <= (summary.modelled_share or 0) <= 1
 
 
 def test_odd_but_valid_values_are_read(tmp_path):

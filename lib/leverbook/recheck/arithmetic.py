@@ -21,6 +21,7 @@ _PRECISIONS = {
     "double": "fp64",
     "float": "fp32",
 }
+_BY_KERNEL = ("custom", "custom_matrix", "library_optimizer")
 
 
 class Beyond(NamedTuple):
@@ -41,7 +42,13 @@ def beyond_roofline(
 ) -> Beyond:
     """Return how long the named ops take beyond their roofline."""
     whole, inside = _even_shares(events.spans(compute), window)
-    linked = op_of[compute] >= 0
+    # These models go by a kernel's name, and have no second count.
+    of_kernel = [families.get(label.name, "") for label in events.labels]
+    family = np.array([f if f in _BY_KERNEL else "" for f in of_kernel], object)[
+        events.label[compute]
+    ]
+    uncounted = defaultdict(float, {f: inside[family == f].sum() for f in set(family) - {""}})
+    linked = (op_of[compute] >= 0) & (family == "")
     kernels, whole, inside = compute[linked], whole[linked], inside[linked]
     calls, call = np.unique(op_of[kernels], return_inverse=True)
 
@@ -61,7 +68,7 @@ def beyond_roofline(
     for pair in np.unique(kind[call] * count + events.label[kernels]).tolist():
         launched[pair // count].append(events.labels[pair % count].name)
 
-    beyond = Beyond({"compute": 0.0, "memory_bandwidth": 0.0}, defaultdict(float))
+    beyond = Beyond({"compute": 0.0, "memory_bandwidth": 0.0}, uncounted)
     for number, first in zip(*np.unique(kind, return_index=True), strict=True):
         label = events.of(calls[first])
         is_transfer = number in copies and label.name == "aten::copy_"

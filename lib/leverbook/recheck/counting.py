@@ -22,6 +22,7 @@ _THREE_OPERANDS = "where|addc|lerp|clamp_?$|masked_fill|loss|cross_entropy"
 _TWO_OPERANDS = (
     "backward|::(add|sub|mul|div|pow|eq|ne|[lg][te]|atan2|xlogy|fmod|remainder|floor_divide)_?$"
     "|m(ax|in)(imum)?_?$|(bitwise|logical)_(and|x?or)|copysign|logaddexp|prelu"
+    "|hypot|heaviside|_shift|masked_scale"
 )
 
 
@@ -106,6 +107,14 @@ def _gemm_of_library(op: Op) -> tuple[float, float]:
     return 2 * data.numel() * sides[0], moved + data.nbytes() + weights.nbytes()
 
 
+def _recurrent(op: Op) -> tuple[float, float]:
+    data, times = op.tensors[0], 1 + op.has("backward")
+    matrices = [dims for dims in op.dims[op.types.index("TensorList")] if dims[1:]]
+    weights = sum(rows * columns for rows, columns in matrices)
+    flops = 2 * weights * data.numel() // data.dims[-1]
+    return times * flops, times * data.width() * (2 * data.numel() + weights)
+
+
 def _convolution(op: Op) -> tuple[float, float]:
     lists = op.lists()
     flags = [value == "True" for value in op.values if value in ("True", "False")]
@@ -156,6 +165,8 @@ def _scores(op: Op, queries: float, keys: float) -> float:
 
 
 def _attention(op: Op) -> tuple[float, float]:
+    if op.has("^FusedAttn"):
+        raise ValueError("its mask is not among its arguments")
     is_backward = op.has("backward|bwd")
     query, key, value = [t for t in op.tensors if len(t.dims) > 2][is_backward:][:3]
     starts = [t.numel() for t in op.tensors if t.word == "int" and len(t.dims) == 1]
@@ -255,11 +266,13 @@ def _fused(op: Op) -> tuple[float, float]:
 
 COUNTERS: dict[str, Callable[[Op], tuple[float, float]]] = {
     "gemm": _gemm,
+    "recurrent": _recurrent,
     "convolution": _convolution,
     "attention": _attention,
     "normalization": lambda op: (0, op.tensors[0].nbytes() * (2 + op.has("backward"))),
     "elementwise": _elementwise,
-    "reduction": lambda op: (0, op.tensors[0].nbytes()),
+    "reduction": lambda op: (0, op.tensors[0].nbytes() * (1 + op.has("backward"))),
+    "fourier": lambda op: (0, 2 * op.tensors[0].nbytes()),
     "pooling": _pooling,
     "copy": _copy,
     "indexing": _indexing,

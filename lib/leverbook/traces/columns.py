@@ -9,6 +9,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -103,6 +104,14 @@ class Codes(defaultdict[Any, int]):
     def encode(self, values: Iterable[Any]) -> np.ndarray:
         return np.fromiter(map(self.__getitem__, values), np.int32)
 
+    def encode_rare(self, values: list[Any], key: Callable[[Any], Any], absent: Any) -> np.ndarray:
+        """The same for the `key` of a field that most events lack."""
+        codes = np.full(len(values), self[absent], np.int32)
+        if any(values):
+            rows = list(itertools.compress(range(len(values)), values))
+            codes[rows] = self.encode(key(values[row]) for row in rows)
+        return codes
+
 
 class Columns:
     def __init__(self) -> None:
@@ -154,7 +163,7 @@ class Columns:
         if table in ("ops", "legacy_ops", "annotations"):
             join = b"\0".join
             keep("inputs", self.inputs.encode([join((a.dims, a.types, a.values)) for a in args]))
-            keep("stack", self.stacks.encode([str(a.stack) for a in args]))
+            keep("stack", self.stacks.encode_rare([a.stack for a in args], str, ""))
             keep("sequence", _integers([a.sequence for a in args], _size))
         else:
             keep("correlation", _integers([a.correlation for a in args], _identifier))
@@ -163,10 +172,8 @@ class Columns:
         if table == "calls":
             keep("kernel", self.launched.encode(kernels))
         else:
-            keep(
-                "collective",
-                self.collectives.encode([(a.collective and _details(a)) or None for a in args]),
-            )
+            named = [a.collective and a for a in args]
+            keep("collective", self.collectives.encode_rare(named, _details, None))
         if table in ("kernels", "copies", "fills"):
             keep("bytes", _integers([a.copied_bytes or -1 for a in args], _size))
 
@@ -192,11 +199,16 @@ def _exact_ns(microseconds: list[Any]) -> np.ndarray:
 def _blocks(kernels: list[Any], args: list[Args]) -> np.ndarray:
     """Return the thread blocks of the kernels over lists of tensors, whose size only they show."""
     blocks = np.zeros(len(args), np.int32)
-    if wanted := {name for name in set(kernels) if "multi_tensor_apply" in str(name)}:
+    if wanted := set(filter(_is_over_lists, set(kernels))):
         for row, name in enumerate(kernels):
             if name in wanted and (found := _FIRST_SIZE.match(bytes(args[row].grid))):
                 blocks[row] = int(found[1])
     return blocks
+
+
+@lru_cache(maxsize=2**12)
+def _is_over_lists(kernel: Any) -> bool:
+    return "multi_tensor_apply" in str(kernel)
 
 
 def _details(args: Args) -> tuple[Any, ...]:

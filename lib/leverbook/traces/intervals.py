@@ -25,9 +25,12 @@ class Intervals:
         """Return the union of any intervals."""
         starts, ends = np.asarray(start, np.int64), np.asarray(end, np.int64)
         real = ends > starts
-        starts, ends = np.sort(starts[real]), np.sort(ends[real])
+        starts, ends = starts[real], ends[real]
         if not len(starts):
             return cls(starts, ends)
+        # Events come in a few sorted runs, which a stable sort merges in linear time.
+        order = np.argsort(starts, kind="stable")
+        starts, ends = starts[order], np.maximum.accumulate(ends[order])
         apart = starts[1:] > ends[:-1]
         return cls(starts[np.append(True, apart)], ends[np.append(apart, True)])
 

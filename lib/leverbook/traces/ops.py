@@ -125,7 +125,7 @@ def _gpu_work(trace: Trace) -> tuple[pd.DataFrame, list[Site], _Events]:
     table = _table(
         sites,
         gpu["kind"].array[example].tolist(),
-        names_at(gpu, example),
+        names_at(gpu, example).tolist(),
         gpu_ms=np.bincount(group, call_ns) / NS_PER_MS,
         kernel_ms=np.bincount(group, end - start) / NS_PER_MS,
         calls=np.bincount(group, first).astype(int),

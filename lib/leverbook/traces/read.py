@@ -29,8 +29,10 @@ from leverbook.traces.raw import NO_TIME, NotATrace, Scan, lost_times, overruns
 
 # Parts of the names of communication kernels: NCCL, RCCL, vLLM's, PyTorch's, DeepEP, MSCCL and
 # the libraries of symmetric memory.
-COMM_KERNELS = ("nccl", "rccl", "cross_device_reduce", "multimem_all_", "deep_ep", "dpsk::ep::")
-COMM_KERNELS += ("msccl", "nvshmem", "rocshmem", "quickreduce", "mori::")
+COMM_KERNELS = (
+    *("nccl", "rccl", "cross_device_reduce", "multimem_all_", "deep_ep", "dpsk::ep::"),
+    *("msccl", "nvshmem", "rocshmem", "quickreduce", "mori::"),
+)
 # Any other kernel that is named after a collective, short of its template's arguments.
 # Inductor's kernels are named after their neighbours too.
 _NAMED_AS_COLLECTIVE = (

@@ -207,7 +207,8 @@ def _one_per_rank(summaries: list[Summary], recording: Recording) -> list[Summar
     for summary in sorted(summaries, key=lambda s: s.rank):
         captures.setdefault(summary.rank, []).append(summary)
     # Ranks can only be set side by side within one cycle, so take one that all of them have.
-    cycle = max(min(captures.values(), key=len, default=[]), key=worth, default=None)
+    fewest: list[Summary] = min(captures.values(), key=len, default=[])
+    cycle = max(fewest, key=worth, default=None)
 
     def preference(summary: Summary) -> tuple[object, ...]:
         distance = abs(_captured_at(summary) - _captured_at(cycle)) if cycle else 0

@@ -12,7 +12,17 @@ import numpy as np
 import pandas as pd
 
 from leverbook.hardware import Gpu, identify_gpu
-from leverbook.traces.costs import FAMILIES, Call, Cost, OwnModel, call_cost, models_of, stated_cost
+from leverbook.traces.costs import (
+    FAMILIES,
+    Call,
+    Cost,
+    Model,
+    OwnModel,
+    call_cost,
+    kernel_models,
+    models_of,
+    stated_cost,
+)
 from leverbook.traces.model import Device, Trace
 
 # NVIDIA runs fp32 on tensor cores only when allowed to, and the kernel's name shows it.
@@ -50,8 +60,8 @@ def roofline(
     """
 
     @cache
-    def own_models(name: str) -> list[tuple[str, OwnModel]]:
-        return [(model.family, model) for model in op_models if model.fits(name)]
+    def own_models(name: str) -> list[tuple[str, Model]]:
+        return [(m.family, m) for m in op_models if name and m.fits(name)] or kernel_models(name)
 
     kernels, kinds = work["kernel"].tolist(), work["kind"].tolist()
     figures = {c: work[c].tolist() for c in ("gpu_ms", "shared_ms", "own_ms", "calls", "blocks")}
@@ -62,7 +72,8 @@ def roofline(
         if kinds[row] != "communication" and (own_models(call.name) or _has_model(call)):
             rows_of.setdefault(call, []).append(row)
 
-    device, records, record_of = peak_of(trace.device), [], np.full(len(work), -1)
+    device, record_of = peak_of(trace.device), np.full(len(work), -1)
+    records: list[dict[str, Any]] = []
     for call, all_rows in rows_of.items():
         # What an op copies is judged under `transfer`.
         rows = [row for row in all_rows if kinds[row] == "compute"]

@@ -142,6 +142,10 @@ def _counterparts(trace: Trace, op: np.ndarray, _: Moments) -> Iterable[Call | N
         if name.endswith("Backward"):
             forward = f"^{re.escape(name.removesuffix('Backward'))}$"
             other[names == name] = forward_ops(trace, op[names == name], forward)
+        elif len(nodes := np.flatnonzero(named(trace.ops, f"^{re.escape(name)}Backward$"))):
+            node_of = np.full(len(trace.ops) + 1, -1)
+            node_of[forward_ops(trace, nodes, f"^{re.escape(name)}$")] = nodes
+            other[names == name] = node_of[op[names == name]]
     return _single(trace, other)
 
 

@@ -1,13 +1,14 @@
 """Op models: the FLOPs and the least memory traffic of a call, from what the trace records."""
 
 from leverbook.traces.costs.attention import REQUEST_SUMS
-from leverbook.traces.costs.call import Call, element_type
+from leverbook.traces.costs.call import Call, Model, element_type
 from leverbook.traces.costs.families import (
     FAMILIES,
     MATRIX_FAMILIES,
     Cost,
     call_cost,
     context_needed,
+    kernel_models,
     models_of,
     op_cost,
     stated_cost,
@@ -23,10 +24,12 @@ __all__ = [
     "REQUEST_SUMS",
     "Call",
     "Cost",
+    "Model",
     "OwnModel",
     "call_cost",
     "context_needed",
     "element_type",
+    "kernel_models",
     "models_of",
     "op_cost",
     "read_op_models",

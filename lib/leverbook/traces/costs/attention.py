@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -95,11 +96,8 @@ def _pytorch(call: Call, sequence_axis: int, causal: int, window: int | None = N
     left, right = [*call.values()[window:], None, None][:2] if window else (None, None)
     if "efficient" in call.name:
         left, right = (left - 1 if left else None), None
-    mask = _Mask(
-        bool(flag),
-        *(-1 if size is None else size for size in (left, right)),
-        from_start="flash" not in call.name and flag != 2,
-    )
+    left, right = (-1 if size is None else size for size in (left, right))
+    mask = _Mask(bool(flag), left, right, from_start="flash" not in call.name and flag != 2)
     return _attend(call, mask, sequence_axis, call.name.endswith("backward"))
 
 
@@ -128,12 +126,27 @@ def _library(call: Call) -> Count:
     return _attend(call, _mask_among_values(call), 2 if heads_first else 1, backward)
 
 
+def _transformer_engine(call: Call) -> Count:
+    """Its mask is passed as text, which is not recorded. Only AITER's kernels name theirs."""
+    if not re.search(r"causal|fmha_(?:fwd|bwd)_hd\d", call.kernels):
+        raise LookupError("the mask was not recorded")
+    longest = next(value for value in call.values() if type(value) is int)
+    query, key, value = call.tensors(least_dims=3)[:3]
+    mask = _Mask("causal" in call.kernels)
+    if len(query.dims) == 3:
+        return _attend(call, mask, 0, backward=False)
+    axis = query.dims[:2].index(longest)
+    pairs = query.rows // longest * mask.pairs(longest, key.dims[axis])
+    return _count(query, value.dims[-1], pairs, key.bytes + value.bytes, backward=False)
+
+
 @needs("counterpart")
 def _library_backward(call: Call) -> Count:
     """An autograd function's backward is given only the gradient."""
     if call.counterpart is None:
         raise LookupError("the forward call was not recorded")
-    dtype, flops, moved = _library(call.counterpart)
+    forward = _transformer_engine if call.name.startswith("FusedAttn") else _library
+    dtype, flops, moved = forward(replace(call.counterpart, kernels=call.kernels))
     return Count(dtype, 2.5 * flops, 2 * moved)
 
 
@@ -182,6 +195,8 @@ PYTORCH_OPS = {
     "_cudnn_attention_backward": (2, 14, None),
     "_scaled_dot_product_flash_attention": (2, 4, None),
     "_scaled_dot_product_flash_attention_backward": (2, 11, None),
+    "_scaled_dot_product_flash_attention_for_cpu": (2, 4, None),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (2, 7, None),
     "_scaled_dot_product_efficient_attention": (2, 6, None),
     "_scaled_dot_product_efficient_attention_backward": (2, 11, None),
     "_scaled_dot_product_cudnn_attention": (2, 6, None),
@@ -192,7 +207,8 @@ MODELS: dict[str, Model] = {
         aten(name): partial(_pytorch, sequence_axis=axis, causal=causal, window=window)
         for name, (axis, causal, window) in PYTORCH_OPS.items()
     },
-    r"FlashAttn(?:Varlen)?FuncBackward": _library_backward,
+    "FusedAttnFunc": _transformer_engine,
+    r"(?:FlashAttn(?:Varlen)?|FusedAttn)FuncBackward": _library_backward,
     library(_NAMES): _library,
 }
 PAGED: dict[str, Model] = {

@@ -24,11 +24,15 @@ class Family:
     models: dict[str, Model] = field(default_factory=dict, repr=False)
     # Tried after those, in a trace that records shapes without the other arguments.
     without_values: dict[str, Model] = field(default_factory=dict, repr=False)
+    # By a pattern for a kernel's name, for libraries that launch theirs without an op.
+    kernels: dict[str, Model] = field(default_factory=dict, repr=False)
 
 
 _TABLE = [
     Family("grouped_gemm", "GEMM", True, grouped_gemm.MODELS),
     Family("gemm", "GEMM", True, gemm.MODELS),
+    Family("linear_layer", "GEMM", True, gemm.LAYERS),
+    Family("recurrent", "Recurrent", True, gemm.RECURRENT),
     Family("convolution", "Convolution", True, convolution.MODELS, convolution.WITHOUT_VALUES),
     Family("attention", "Attention", True, attention.MODELS),
     Family("paged_attention", "Attention", True, attention.PAGED),
@@ -40,6 +44,8 @@ _TABLE = [
     Family("indexing", "Indexing", False, indexing.MODELS),
     Family("embedding_tables", "Indexing", False, indexing.TABLES),
     Family("optimizer", "Optimizer", False, pointwise.OPTIMIZER),
+    Family("library_optimizer", "Optimizer", False, kernels=pointwise.OPTIMIZER_KERNELS),
+    Family("fourier", "FFT", False, pointwise.FOURIER),
     Family("compiled", "Compiled", False, pointwise.COMPILED),
     Family("fused", "Elementwise", False, pointwise.FUSED),
     # The models of a user's own file.
@@ -67,6 +73,16 @@ def models_of(op: str, has_values: bool = True) -> list[tuple[str, Model]]:
         for models in (family.models, {} if has_values else family.without_values)
         for pattern, model in models.items()
         if re.fullmatch(pattern, op)
+    ]
+
+
+def kernel_models(kernel: str) -> list[tuple[str, Model]]:
+    """The same for a kernel that is known by its own name."""
+    return [
+        (family.name, model)
+        for family in _TABLE
+        for pattern, model in family.kernels.items()
+        if re.match(pattern, kernel)
     ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import partial
 from itertools import pairwise
+from math import prod
 
 from leverbook.traces.costs.call import Call, Count, Model, Tensor, aten, library, needs
 
@@ -62,17 +63,56 @@ def _linear(call: Call) -> Count:
     )
 
 
+def _template(call: Call) -> Count:
+    if any(len(tensor.dims) > 3 for tensor in call.tensors()):
+        raise ValueError("attention or a convolution, under a name that does not say so")
+    return _linear(call)
+
+
 @needs("counterpart")
-def _linear_backward(call: Call) -> Count:
-    if call.counterpart is None:
+def _layer(call: Call) -> Count:
+    """Transformer Engine's and Megatron's layers launch their products themselves."""
+    is_backward = call.name.endswith("Backward")
+    forward, backward = (call.counterpart, call) if is_backward else (call, call.counterpart)
+    if forward is None:
         raise LookupError("the forward call was not recorded")
-    dtype, flops, moved = _linear(call.counterpart)
-    return Count(dtype, 2 * flops, 2 * moved)
+    tensors = forward.tensors(least_dims=2)
+    data, first = tensors[:2]
+    if forward.name == "_Linear":
+        # The weights come first, in older releases with their copies in fp8.
+        copies = (data.dims, data.dims[::-1])
+        data, first = next((t for t in tensors if t.dims not in copies), first), data
+    if len(first.dims) != 2 or first.dims[1] != data.dims[-1]:
+        raise ValueError("the tensors do not fit a product")
+    # An MLP has two weights, and a token meets only one of a group's.
+    weights = [t for t in tensors[2:] if len(t.dims) == 2 and re.search("MLP|Grouped", call.name)]
+    met = first.size + (weights[0].size if "MLP" in call.name else 0)
+    stored = first.bytes + sum(t.bytes for t in weights)
+    # Under sequence parallelism, either the input or the gradient has only this rank's tokens.
+    rows = max(t.rows for t in [data, *(backward.tensors(2)[:1] if backward else [])])
+    moved = stored + rows * sum(first.dims) * data.width
+    # Megatron leaves the input's gradient to an op inside this one.
+    passes = 2 if is_backward and call.name.startswith("_") else 1
+    is_fp8 = re.search(r"e4m3|e5m2|Cijk_\w*_[FB]8|nvjet_[qr]{2}", call.kernels)
+    return Count("fp8" if is_fp8 else data.dtype, passes * 2 * rows * met, passes * moved)
 
 
-# Transformer Engine's and Megatron's layers launch their products themselves.
-_LAYERS = "_Linear|_LayerNormLinear|LinearWithGradAccumulationAndAsyncCommunication"
+def _recurrent(call: Call) -> Count:
+    """Each token meets every weight of every layer once."""
+    data = call.tensor(0)
+    weights = sum(prod(dims) for dims in call.inputs.dims[1] if len(dims) == 2)
+    if not weights:
+        raise LookupError("the weights' shapes were not recorded")
+    passes = 2 if call.name.endswith("backward") else 1
+    moved = 2 * data.bytes + weights * data.width
+    return Count(data.dtype, passes * 2 * data.rows * weights, passes * moved)
 
+
+RECURRENT: dict[str, Model] = {aten("_cudnn_rnn miopen_rnn", "(?:_backward)?"): _recurrent}
+LAYERS: dict[str, Model] = {
+    "_(?:Linear|LayerNormLinear|LayerNormMLP|GroupedLinear)(?:Backward)?": _layer,
+    "LinearWithGradAccumulationAndAsyncCommunicationBackward": _layer,
+}
 MODELS: dict[str, Model] = {
     aten("mm bmm mv dot vdot"): _product,
     aten("_int_mm"): partial(_product, out_width=4),
@@ -80,9 +120,9 @@ MODELS: dict[str, Model] = {
     aten("addbmm", "_?"): _summed_products,
     aten("_scaled_mm _scaled_mm_v2"): _scaled_product,
     aten("_weight_int8pack_mm"): _linear,
-    r"triton_tem_(?!.*(?:attention|convolution|grouped)).*": _linear,
-    "_Linear|_LayerNormLinear": _linear,
-    f"(?:{_LAYERS})Backward": _linear_backward,
+    r"triton_tem_(?!.*(?:attention|convolution|grouped)).*": _template,
     "(?!.*(?i:moe|grouped_|Backward))"
-    + library("(?<!fb)gemm|scaled_mm|fp4_mm|flatmm|wvSplitK|LLMM1|f8f8bf16|_a8w8|hipb_mm"): _linear,
+    + library(
+        "(?<!fb)gemm|scaled_mm|fp4_mm|flatmm|wvSplitK|LLMM1|f8f8bf16|_a8w8|hipb_mm|linear_matmul"
+    ): _linear,
 }

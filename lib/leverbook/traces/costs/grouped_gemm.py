@@ -72,6 +72,16 @@ def _experts(call: Call) -> Count:
     return Count(data.dtype, flops, weights + data.bytes + tokens * hidden * 2)
 
 
+def _one_stage(call: Call) -> Count:
+    """A stage that is given only its own weights. Its input or its result has a row an expert."""
+    data, weights, result = call.tensors(2)[:3]
+    experts, columns, _ = weights.dims
+    tokens, chosen, _ = next(t.dims for t in (data, result) if len(t.dims) == 3)
+    moved = _used(experts, chosen, tokens) * weights.bytes + data.bytes + result.bytes
+    depth = data.dims[-1] * (2 if data.dtype == "fp4" else 1)
+    return Count(data.dtype, 2 * tokens * chosen * columns * depth, moved)
+
+
 def _one_projection(call: Call) -> Count:
     data, weights = call.tensors(2)[:2]
     experts, columns, _ = weights.dims
@@ -112,5 +122,6 @@ MODELS: dict[str, Model] = {
     library("grouped_(?:gemm|mm)|GroupedGemm(?!Backward)"): _grouped,
     r"vllm::moe_forward\w*": _layer,
     library("invoke_fused_moe"): _one_projection,
+    library("moe_cktile2stages"): _one_stage,
     library("fused_experts|fused_moe|fmoe|asm_moe|moe_.*stage"): _experts,
 }

@@ -42,6 +42,14 @@ def _bags(call: Call) -> Count:
     return Count(rows.dtype, 0, passes * index.size * rows.dims[1] * rows.width + index.bytes)
 
 
+def _sampled(call: Call) -> Count:
+    """Each point of a grid reads about one pixel of every channel, and writes one."""
+    is_backward = call.name.endswith("backward")
+    image, grid = call.tensors()[is_backward:][:2]
+    moved = 2 * grid.rows * image.dims[1] * image.width + grid.bytes
+    return Count(image.dtype, 0, moved * (1 + is_backward))
+
+
 def _table_bytes(lookup: Call, update: Call | None) -> Count:
     """FBGEMM looks up many tables at once. Only the gradient shows how wide they are together."""
     tensors = lookup.tensors(least_dims=1)
@@ -79,6 +87,7 @@ MODELS: dict[str, Model] = {
         _by_source
     ),
     aten("index"): _subscript,
+    aten("grid_sampler_2d grid_sampler_3d", "(?:_backward)?"): _sampled,
     aten("_embedding_bag _embedding_bag_forward_only _embedding_bag_dense_backward"): _bags,
 }
 TABLES: dict[str, Model] = {EMBEDDING_LOOKUP: _lookup, EMBEDDING_UPDATE: _update}

@@ -14,20 +14,23 @@ from leverbook.traces.costs.call import Call, Count, Model, Tensor, aten, librar
 OPERANDS = {
     1: """abs acos angle asin atan bitwise_not ceil cos cosh erf erfc erfinv exp exp2 expm1 floor
     frac hardsigmoid hardswish lgamma log log10 log1p log2 logical_not mish neg reciprocal relu
-    round rsqrt sgn sigmoid sign silu sin sinh sqrt tan tanh trunc""",
+    round rsqrt sgn sigmoid sign silu sin sinh sqrt tan tanh trunc acosh asinh atanh digamma i0
+    sinc conj_physical log_sigmoid_forward""",
     2: """atan2 bitwise_and bitwise_or bitwise_xor clamp_max clamp_min copysign cumprod cumsum div
     flip floor_divide fmax fmin fmod gelu hardsigmoid_backward hardswish_backward leaky_relu
     logaddexp logical_and logical_or logical_xor maximum minimum mish_backward mul pow remainder
-    sigmoid_backward silu_backward tanh_backward tril triu xlogy _prelu_kernel""",
+    sigmoid_backward silu_backward tanh_backward tril triu xlogy _prelu_kernel hypot logit
+    hardshrink softshrink heaviside bitwise_left_shift bitwise_right_shift""",
     3: """add clamp gelu_backward hardtanh lerp masked_fill mse_loss native_dropout
-    native_dropout_backward roll softplus sub threshold threshold_backward where""",
+    native_dropout_backward roll softplus sub threshold threshold_backward where _masked_scale
+    hardshrink_backward softshrink_backward logit_backward""",
     4: """addcdiv addcmul binary_cross_entropy elu hardtanh_backward huber_loss leaky_relu_backward
     mse_loss_backward nan_to_num smooth_l1_loss softplus_backward""",
     5: "binary_cross_entropy_backward huber_loss_backward smooth_l1_loss_backward",
     6: "elu_backward",
 }
 _NORMS = """native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm
-native_layer_norm native_group_norm _fused_rms_norm"""
+native_layer_norm native_group_norm _fused_rms_norm _masked_softmax _weight_norm_interface"""
 # A tensor this many times a kernel's range is a table or a cache, of which it touches a part.
 _TABLE_RATIO = 8
 # The elements that one thread block of a foreach or fused optimizer kernel handles, at most.
@@ -107,6 +110,12 @@ def _tensor_lists(call: Call, passes: int | None = None) -> Count:
     return Count(dtype, 0, elements * width * (passes or call.inputs.types.count("TensorList") + 1))
 
 
+def _adam(call: Call) -> Count:
+    """The moments are in fp32. The template names the type of the weights and gradients first."""
+    dtype, width = call.kernel_type()
+    return Count(dtype, 0, call.blocks * CHUNK_ELEMENTS * (3 * width + 4 * 4))
+
+
 def _pooling(call: Call) -> Count:
     image = call.tensor(0)
     axes = int(re.findall(r"(\d)d", call.name)[0])
@@ -138,10 +147,10 @@ ELEMENTWISE: dict[str, Model] = {
     aten("copy_ fill_ zero_ arange normal_ uniform_ bernoulli_ exponential_ random_"): _each_once,
 }
 NORMALIZATION: dict[str, Model] = {
-    aten(f"{_NORMS} _softmax _log_softmax batch_norm_elemt"): partial(
+    aten(f"{_NORMS} _softmax _log_softmax batch_norm_elemt _batch_norm_with_update"): partial(
         _passes, passes=2, flops_each=5
     ),
-    aten(_NORMS, "_backward"): partial(_passes, passes=3, flops_each=8),
+    aten(f"{_NORMS} batch_norm", "_backward"): partial(_passes, passes=3, flops_each=8),
     aten("_softmax_backward_data _log_softmax_backward_data batch_norm_backward_elemt"): partial(
         _passes, passes=3, flops_each=8
     ),
@@ -149,8 +158,11 @@ NORMALIZATION: dict[str, Model] = {
 REDUCTION: dict[str, Model] = {
     aten(
         """sum nansum mean prod amax amin aminmax max min argmax argmin all any var std var_mean
-        std_mean norm linalg_vector_norm topk batch_norm_stats"""
+        std_mean norm linalg_vector_norm topk batch_norm_stats _aminmax count_nonzero nonzero
+        median nanmedian kthvalue histc bincount segment_reduce"""
     ): partial(_passes, passes=1),
+    r"torch_scatter::(?:segment_\w+|scatter_(?:max|min|mul))": partial(_passes, passes=1),
+    aten("batch_norm_backward_reduce"): partial(_passes, passes=2),
 }
 POOLING: dict[str, Model] = {
     r"aten::_?(?:\w+_pool|upsample_\w+)[123]d\w*_backward": _each_once,
@@ -158,9 +170,10 @@ POOLING: dict[str, Model] = {
 }
 COPY: dict[str, Model] = {
     aten("cat _cat _chunk_cat"): _joined,
-    aten(r"split_with_sizes_copy sort (?:reflection|replication)_pad\dd(?:_backward)?"): partial(
-        _passes, passes=2
-    ),
+    aten(
+        r"""split_with_sizes_copy sort (?:reflection|replication)_pad\dd(?:_backward)?
+        channel_shuffle masked_scatter_"""
+    ): partial(_passes, passes=2),
     r"fbgemm::\w*(?:permute|recat|cumsum|bucketize|jagged|Quantized)\w*": _rearranged,
     r"torch::autograd::CppNode<.*PermutePooledEmbs.*": _rearranged,
     r"fbgemm::bounds_check_indices": _each_once,
@@ -175,11 +188,18 @@ OPTIMIZER: dict[str, Model] = {
     ),
     r"aten::_foreach_\w+": _tensor_lists,
 }
+# Apex's, DeepSpeed's and Transformer Engine's optimizers launch their kernels outside any op.
+OPTIMIZER_KERNELS: dict[str, Model] = {
+    r"(?!.*at::native).*multi_tensor_apply.*Adam\w*Functor.*": _adam
+}
 COMPILED: dict[str, Model] = {r"triton_(?:poi|red|per|for|spl)_.*": _compiled}
+FOURIER: dict[str, Model] = {aten("_fft_c2c _fft_r2c _fft_c2r"): partial(_passes, passes=2)}
 FUSED: dict[str, Model] = {
+    aten("glu _thnn_fused_lstm_cell _thnn_fused_gru_cell", r"(?:_backward\w*)?"): _fused,
     library("rotary|rope|and_cache|store_cache|store_kv|set_kv_buffer"): _new_tokens,
-    "(?!.*(?i:linear|mlp|reduce))"
+    "(?!.*(?i:linear|mlp|reduce|gemm|matmul|attn|attention))"
     + library(
-        "(?:rms|layer|group|qk)_?norm|and_mul|SiLUMul|swiglu|geglu|gelu|_quant(?!ized)|softmax"
+        "(?:rms|layer|group|qk)_?norm|and_mul|SiLUMul|swiglu|geglu|gelu|softmax|cross_?entropy"
+        "|(?<![a-z])quant(?!ized)|ln_modulate|causal_conv1d_(?:fwd|bwd)|moe_sum"
     ): _fused,
 }

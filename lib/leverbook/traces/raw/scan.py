@@ -25,7 +25,7 @@ from leverbook.traces.raw.source import read_pieces
 Event = TypeVar("Event")
 
 # Large enough to hide the cost of each call of NumPy, and no larger, for the processor's cache.
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**19
 # The most that one event, or the text before or after the events, may take.
 MAX_PART_BYTES = 64 * 2**20
 # Larger damaged events are dropped unmended: the patterns that mend are not linear in time.
@@ -76,7 +76,7 @@ class Scan(Generic[Event]):
         self.damage: Counter[str] = Counter()
         self._piece_bytes = piece_bytes
         self._decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
-        self._frame_decoder = frame_type and msgspec.json.Decoder(list[frame_type])  # type: ignore[valid-type]
+        self._frame_decoder = msgspec.json.Decoder(list[frame_type]) if frame_type else None  # type: ignore[valid-type]
         self._tail: bytes | None = None
 
     def __iter__(self) -> Iterator[list[Event]]:
@@ -113,7 +113,7 @@ class Scan(Generic[Event]):
             return None
         wrapped = b"".join((b"[", held, memoryview(more)[:end], b"]"))
         in_frames = _FRAME in wrapped[:_FRAME_WITHIN] and _FRAME in more[cut : cut + _FRAME_WITHIN]
-        for decoder in filter(None, [in_frames and self._frame_decoder, self._decoder]):
+        for decoder in filter(None, [self._frame_decoder if in_frames else None, self._decoder]):
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 return decoder.decode(wrapped), more[cut:]
         return None
