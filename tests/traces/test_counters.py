@@ -5,8 +5,9 @@ import math
 
 import pytest
 
+from leverbook import InputError
 from leverbook.traces import counter_table, measured_table, read_recording
-from support import profilers
+from support import leverbook, profilers
 from support.profilers import GELU, GEMM, Job
 
 FLOPS = 2 * 4096**3
@@ -18,7 +19,7 @@ def test_real_passes_give_their_sums_and_no_verdict(data):
     folder = data / "profilers" / "rocprof"
     expected = json.loads((folder / "expected.json").read_text())
     recording = read_recording(folder / "gfx1151_counters")
-    assert len(recording) == 1 and "no timeline" in recording.withheld
+    assert len(recording) == 1 and "no true timeline" in recording.withheld
     table = counter_table(recording)
     assert table["calls"].sum() == 34
     for run in recording.counter_runs:
@@ -56,6 +57,35 @@ def test_raw_counters_in_a_database_are_summed_over_blocks(tmp_path):
     assert (row["calls"], row["flops_per_call"]) == (24, 64 * (2 * 2 + 4))
     assert row["read_bytes"] == 128 * 20 + 32 * 10 + 64 * 70
     assert row["written_bytes"] == 64 * 6 + 32 * 2
+
+
+def test_counters_without_times_take_them_from_the_kernel_trace(tmp_path):
+    path = profilers.counter_csv(tmp_path / "500_counter_collection.csv", Job(), MEMORY)
+    lines = path.read_text().splitlines()
+    path.write_text("".join(line.rsplit(",", 2)[0] + "\n" for line in lines))
+    with pytest.raises(InputError, match=r"before ROCm 6\.3.*--kernel-trace"):
+        read_recording(tmp_path)
+    profilers.rocprof_csv(tmp_path, Job())
+    gemm = measured_table(read_recording(tmp_path)).iloc[0]
+    assert (gemm["calls"], gemm["kernel_us"], gemm["read_bytes"]) == (24, 400, 2**27)
+
+
+def test_traffic_that_is_zero_for_every_kernel_was_not_measured(tmp_path):
+    counters = {GEMM: {"FETCH_SIZE": 0, "WRITE_SIZE": 1}, GELU: {"FETCH_SIZE": 0, "WRITE_SIZE": 0}}
+    table = measured_table(read_recording(profilers.rocpd(tmp_path, Job(), counters)))
+    assert table["read_bytes"].isna().all() and table["written_bytes"].tolist() == [1024, 0]
+
+
+@pytest.mark.slow
+def test_the_report_sets_measured_beside_modelled(tmp_path):
+    profilers.pytorch(tmp_path, Job())
+    both = {GEMM: MATRIX[GEMM] | MEMORY[GEMM]}
+    profilers.counter_csv(tmp_path / "9_counter_collection.csv", Job(), both)
+    done = leverbook("analyze", tmp_path, "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "GFLOP, measured" in page and "GFLOP, modelled" in page and "reaches 344 TFLOP/s" in page
+    assert (tmp_path / "out" / "tables" / "kernel_roofline.csv").exists()
 
 
 def test_counters_in_json(tmp_path):

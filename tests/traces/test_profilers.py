@@ -249,6 +249,42 @@ def test_json_is_read_whatever_its_layout_and_pieces(tmp_path, monkeypatch):
         assert op_summary(again).equals(op_summary(whole))
 
 
+def test_rocpd_schema_4_keeps_times_and_places_in_tables_of_their_own(tmp_path):
+    path = profilers.rocpd(tmp_path, Job(gpus=2))
+    expected = read_trace(path, gpu_id="1")
+    script = """UPDATE rocpd_metadata_g SET value = '4.0.0';
+        CREATE TABLE rocpd_info_category AS SELECT id, guid, string AS name FROM rocpd_string;
+        CREATE TABLE rocpd_timestamp (id INTEGER PRIMARY KEY, guid, value);
+        CREATE TABLE rocpd_track (id INTEGER PRIMARY KEY, guid, pid, tid, agent_id, stream_id);"""
+    for table, place, kept in (
+        ("region", "tid, NULL, NULL", "name_id, extdata"),
+        ("kernel_dispatch", "9, agent_id, stream_id", "id, kernel_id"),
+        ("memory_copy", "9, NULL, stream_id", "name_id, src_agent_id, dst_agent_id, size"),
+    ):
+        script += f"""DROP VIEW rocpd_{table};
+            INSERT INTO rocpd_track SELECT event_id, guid, pid, {place} FROM rocpd_{table}_g;
+            INSERT INTO rocpd_timestamp SELECT 2 * event_id, guid, start FROM rocpd_{table}_g
+                UNION SELECT 2 * event_id + 1, guid, end FROM rocpd_{table}_g;
+            CREATE TABLE rocpd_{table} AS SELECT guid, event_id, event_id AS track_id,
+                2 * event_id AS start_id, 2 * event_id + 1 AS end_id, {kept}
+                FROM rocpd_{table}_g;"""
+    trace = read_trace(edit(path, script), gpu_id="1")
+    assert gpu_timeline(trace).equals(gpu_timeline(expected))
+    assert op_summary(trace).equals(op_summary(expected)) and trace.warnings == expected.warnings
+
+
+def test_nsight_gpus_keep_the_jobs_numbers_unless_its_processes_disagree(tmp_path):
+    path = edit(
+        profilers.nsight(tmp_path, Job(gpus=2)),
+        """CREATE TABLE TARGET_INFO_CUDA_DEVICE (gpuId, cudaId, pid);
+        INSERT INTO TARGET_INFO_CUDA_DEVICE VALUES (7, 0, 500), (3, 1, 501), (3, 0, 501)""",
+    )
+    assert [s.source.gpu_id for s in read_recording(path).summaries] == ["0", "1"]
+    for kind in ("KERNEL", "MEMCPY"):
+        edit(path, f"UPDATE CUPTI_ACTIVITY_KIND_{kind} SET deviceId = 0")
+    assert [s.source.gpu_id for s in read_recording(path).summaries] == ["3", "7"]
+
+
 def test_rpd_schema_3_keeps_its_ranges(tmp_path):
     assert summarize(profilers.rpd(tmp_path, Job(), schema=3)).ops["name"].iloc[0] == "aten::mm"
 
@@ -299,6 +335,9 @@ def test_unknown_versions_and_missing_tables_are_said(tmp_path, monkeypatch):
 def test_files_that_are_not_understood_are_refused(tmp_path):
     with pytest.raises(InputError, match="not one of rocprofv3, RPD or Nsight"):
         read_trace(edit(tmp_path / "results.db", "CREATE TABLE A (KernelName)"))
+    nvprof = "CREATE TABLE StringTable (value); CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (cbid)"
+    with pytest.raises(InputError, match="nvprof wrote it"):
+        read_trace(edit(tmp_path / "old.nvvp", nvprof))
     span = {"ph": "X", "name": "void foo::gemm()", "pid": 1, "tid": 1, "ts": 5, "dur": 9}
     (tmp_path / "results.json").write_text(json.dumps({"traceEvents": [span]}))
     with pytest.raises(InputError, match="from no profiler that Leverbook knows"):

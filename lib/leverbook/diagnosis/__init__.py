@@ -22,6 +22,7 @@ from leverbook.diagnosis.result import (
     latest_analysis,
     sample_result,
 )
+from leverbook.diagnosis.rewording import GAPS_KEPT
 from leverbook.diagnosis.sample import sample_telemetry
 from leverbook.diagnosis.sensors import Sensors, read_sensors
 from leverbook.diagnosis.telemetry import TelemetryLimits, telemetry_basis, telemetry_claims
@@ -31,6 +32,7 @@ from leverbook.diagnosis.witnesses import Statement, compare_witnesses
 
 __all__ = [
     "CLAIM_KINDS",
+    "GAPS_KEPT",
     "IDLE",
     "PATTERNS",
     "UNPROFILED",

@@ -12,6 +12,7 @@ import pandas as pd
 from leverbook.diagnosis.patterns import PATTERNS
 from leverbook.diagnosis.patterns.match import Match
 from leverbook.diagnosis.pricing import price_as_recorded, price_of
+from leverbook.diagnosis.rewording import reworded_match
 from leverbook.diagnosis.stakes import measure_stake
 from leverbook.diagnosis.what_if import Edit, WhatIf
 from leverbook.traces import IDLE_KINDS, Change, Intervals, Recording, ReplayedJob, ReplayedRank
@@ -122,7 +123,7 @@ def _priced(
         return None
     low = min(price.low_ms, (1 - _LEAST_SPREAD) * saving)
     high = max(min(price.high_ms, ceiling_ms), (1 + _LEAST_SPREAD) * saving)
-    evidence = _evidence(rank, match)
+    evidence, match = _evidence(rank, match), reworded_match(match, name, rank.trace.source)
     ops = evidence.groupby("op", sort=False)["ms"].sum().nlargest(OPS_NAMED).index
     return Advice(
         name,

@@ -9,6 +9,7 @@ import pandas as pd
 
 from leverbook.diagnosis import wording
 from leverbook.diagnosis.claims import Claim, rank_claims
+from leverbook.diagnosis.rewording import reworded_claim
 from leverbook.hardware import Gpu
 from leverbook.traces import (
     IDLE_KINDS,
@@ -63,7 +64,8 @@ def trace_claims(recording: Recording, matched: pd.DataFrame, replay: bool = Tru
         savings.pop("communication", None)
     for claim in claims:
         claim.replayed_saving = savings.get(claim.kind)
-    return rank_claims(claim for claim in claims if claim.share and claim.share > 1e-9)
+    claims = [claim for claim in claims if claim.share and claim.share > 1e-9]
+    return rank_claims(reworded_claim(claim, ranks[0].source) for claim in claims)
 
 
 def claim_basis(recording: Recording, comm_kernels: list[str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def read_columns(
 ) -> tuple[list[np.ndarray], list[Key]]:
     """Return one GPU's events as start, end, correlation and label, and the labels.
 
-    `steps` are those that the claims are about, each a start and an end on the file's clock.
+    `steps` are those that the claims are about, each a start, an end and a thread.
     """
     status = path.stat()
     records, everything = _decoded(path, file_format, (status.st_mtime_ns, status.st_size))
@@ -51,11 +51,9 @@ def read_columns(
             )
             for row in example
         ]
-    times = np.array(steps, np.int64).reshape(-1, 2)
-    parts.append([*times.T, np.zeros(len(times), np.int64), len(keys) + np.arange(len(times))])
-    launchers = np.bincount(tables["call"]["track"], minlength=1)
-    main = ("", str(launchers.argmax()))
-    keys += [("note", f"ProfilerStep#{number}", main, None) for number in range(len(times))]
+    start, end, threads = np.array(steps, np.int64).reshape(-1, 3).T
+    parts.append([start, end, np.zeros_like(start), len(keys) + np.arange(len(start))])
+    keys += [("note", f"ProfilerStep#{n}", ("", str(on)), None) for n, on in enumerate(threads)]
     return [np.concatenate(column) for column in zip(*parts, strict=True)], keys
 
 

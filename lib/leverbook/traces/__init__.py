@@ -6,7 +6,7 @@ from leverbook.traces.costs import FAMILIES, MATRIX_FAMILIES, read_op_models
 from leverbook.traces.counters import counter_table, measured_table
 from leverbook.traces.export import export_aligned
 from leverbook.traces.intervals import Intervals, bounds
-from leverbook.traces.model import is_kind, named, names_at, pick
+from leverbook.traces.model import Source, is_kind, named, names_at, pick
 from leverbook.traces.ops import Work, op_summary
 from leverbook.traces.overview import (
     breakdown,
@@ -52,6 +52,7 @@ __all__ = [
     "Recording",
     "ReplayedJob",
     "ReplayedRank",
+    "Source",
     "Straggler",
     "Summary",
     "Task",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,8 +22,12 @@ from leverbook.traces.read import comm_kernel_search
 
 # A GPU with less than this share of the busiest one's kernel time was only touched.
 MIN_KERNEL_SHARE = 0.01
-COUNTER_RUN = "kernels run one at a time while counters are collected, so it is no timeline"
+COUNTER_RUN = "a run with hardware counters has no true timeline, as its kernels run one at a time"
 
+_FRAMEWORKS = {
+    "JAX": re.compile(r"^PjitFunction|^p?jit[(_]|^(?:loop|input)_\w*fusion|^gemm_fusion_dot"),
+    "PyTorch": re.compile(r"at::native|^aten::|c10::|^triton_(?:poi|red|per)_|^_ZN2at6native"),
+}
 _EMIT = "run the steps inside torch.autograd.profiler.emit_nvtx(record_shapes=True)"
 _RANGE = "put a range (torch.cuda.nvtx.range) named"
 _PYTORCH = "PyTorch's profiler records them"
@@ -49,6 +54,11 @@ _HOW_OTHERWISE = {
     "stacks": _PYTORCH,
     "steps": f"{_RANGE} step around each",
 }
+_HOW_WITHOUT_PYTORCH = {
+    "ops": "on an AMD GPU, a pass of rocprofv3 --pmc in the same folder measures them",
+    "loader": "put an NVTX or ROCTx range named get_batch around each fetch",
+    "steps": "put an NVTX or ROCTx range named step around each",
+}
 _LACKING = {
     "launches": "It has no host calls, so the cause of idle time is unknown",
     "ops": "It has no ops, so GPU work is sorted by kernel name and its FLOPs are unknown",
@@ -68,6 +78,11 @@ def convert(path: Path, file_format: Format, comm_kernels: Sequence[str]) -> lis
     if not gpus:
         raise InputError(f"{path}: has no kernels or copies with usable times; {how['launches']}.")
     is_comm = comm_kernel_search(comm_kernels)
+    framework = next(
+        (name for name, sign in _FRAMEWORKS.items() if any(map(sign.search, records.names))), None
+    )
+    if framework != "PyTorch" and file_format.profiler != "XLA":
+        how |= _HOW_WITHOUT_PYTORCH
     traces, processes = [], []
     for gpu in gpus:
         own = records.of_gpu(tables, gpu.id)
@@ -77,6 +92,7 @@ def convert(path: Path, file_format: Format, comm_kernels: Sequence[str]) -> lis
         trace.source = Source(
             file_format.profiler,
             gpu.id,
+            framework=framework,
             file_format=file_format.name,
             record_again=f"Let the job end normally, and {how['launches']}.",
         )
@@ -167,21 +183,25 @@ def _finish(trace: Trace, records: Records, how: dict[str, str], is_idle: bool) 
     notes, steps = list(records.warnings), None
     if not (records.counters or is_idle):
         steps = find_marked_steps(trace) or infer_steps(trace)
+    if steps and not steps.marker and len(trace.frames):
+        # JAX launches from a thread for each GPU, but its loop runs where the Python calls are.
+        steps.thread = int(np.bincount(trace.frames["thread"]).argmax())
     _mark(trace, steps)
     lacks = {what: f"{_LACKING[what]}; {how[what]}." for what in _lacking(trace, steps)}
     shift = trace.origin_ns - records.epoch_ns
+    spans = zip(steps.start.tolist(), steps.end.tolist(), strict=True) if steps else ()
     trace.source = replace(
         trace.source,
         inferred_steps=bool(steps and not steps.marker),
         lacks=lacks,
-        steps=(np.stack([steps.start, steps.end], 1) + shift).tolist() if steps else [],
+        steps=[[start + shift, end + shift, steps.thread] for start, end in spans] if steps else [],
     )
     if records.counters:
-        trace.measured = pd.concat(records.counters, ignore_index=True)
+        trace.measured = _with_times(pd.concat(records.counters, ignore_index=True), trace)
         trace.withheld = COUNTER_RUN
         notes.append(
-            f"This is a run with hardware counters: {COUNTER_RUN}. For idle time and steps, put "
-            "a recording made without --pmc in the same folder."
+            f"The verdict is withheld, because {COUNTER_RUN}. For idle time and steps, put a "
+            "recording made without --pmc in the same folder."
         )
     elif is_idle:
         trace.withheld = "this GPU ran next to no kernels"
@@ -195,6 +215,13 @@ def _finish(trace: Trace, records: Records, how: dict[str, str], is_idle: bool) 
         implied |= {"shapes"} if "ops" in lacks else set()
         notes += [text for what, text in lacks.items() if what not in {*implied, "stacks"}]
     trace.warnings += [f"{trace.path.name}: {note}" for note in notes]
+
+
+def _with_times(counters: pd.DataFrame, trace: Trace) -> pd.DataFrame:
+    """Give counters that came without times the mean length of their kernel in the same run."""
+    mean_ns = (trace.gpu["end_ns"] - trace.gpu["start_ns"]).groupby(trace.gpu["name"]).mean()
+    traced_ns = counters["kernel"].map(mean_ns.to_dict()).astype(float) * counters["calls"]
+    return counters.assign(kernel_ns=counters["kernel_ns"].where(lambda ns: ns > 0, traced_ns))
 
 
 def _lacking(trace: Trace, steps: Steps | None) -> list[str]:

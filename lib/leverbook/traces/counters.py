@@ -22,10 +22,11 @@ _MATRIX_TYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32", "F64": "fp64", "I
 }
 _VECTOR_TYPES = {"F16": "fp16", "F32": "fp32", "F64": "fp64"}
 _VECTOR_FLOPS = {"ADD": 64, "MUL": 64, "TRANS": 64, "FMA": 128}
+_TRAFFIC = ("FETCH_SIZE", "FetchSize", "WRITE_SIZE", "WriteSize")
 _CLONE = re.compile(r"( \[clone \.kd\]|\.kd)$")
 MEASURED_COLUMNS = [
     *("kernel", "calls", "kernel_us", "flops_per_call", "read_bytes", "written_bytes"),
-    *("tflops_per_s", "tb_per_s", "bound", "roofline_share"),
+    *("tflops_per_s", "tb_per_s", "bound", "roofline_share", "dtype", "peak_tflops"),
     *("modelled_flops", "modelled_bytes", "time_share"),
 ]
 
@@ -58,7 +59,9 @@ def measured_table(recording: Recording) -> pd.DataFrame:
     """
     peak = next((s.peak for s in [*recording.shown, *recording.counter_runs] if s.peak), None)
     counted = counter_table(recording)
-    modelled = _modelled(recording)
+    # Some drivers accept the counters of traffic, and then report zero for every kernel.
+    dead = [name for name in _TRAFFIC if name in counted and not counted[name].sum()]
+    counted, modelled = counted.drop(columns=dead), _modelled(recording)
     time_us = counted["calls"] * counted["kernel_us"]
     rows = []
     for counters, share in zip(counted.to_dict("records"), time_us / time_us.sum(), strict=True):
@@ -80,7 +83,10 @@ def _rates(values: Mapping[str, float], peak: Gpu | None) -> dict[str, float | s
         least["memory_bandwidth"] = moved / peak.attainable_tb_per_s / 1e12
     if peak and flops and (compute_s := _compute_seconds(flops, peak)) is not None:
         least["compute"] = compute_s
+    unit, dtype = max(flops, key=flops.__getitem__, default=("", ""))
     return {
+        "dtype": dtype,
+        "peak_tflops": _peaks(peak, unit).get(dtype, nan) if peak else nan,
         "flops_per_call": total,
         "read_bytes": read,
         "written_bytes": written,
@@ -109,10 +115,14 @@ def _flops(values: Mapping[str, float]) -> dict[tuple[str, str], float]:
     return flops
 
 
+def _peaks(peak: Gpu, unit: str) -> dict[str, float]:
+    return peak.matrix_tflops if unit == "matrix" else peak.vector_tflops
+
+
 def _compute_seconds(flops: Mapping[tuple[str, str], float], peak: Gpu) -> float | None:
     seconds = {"matrix": 0.0, "vector": 0.0}
     for (unit, dtype), count in flops.items():
-        tflops = (peak.matrix_tflops if unit == "matrix" else peak.vector_tflops).get(dtype)
+        tflops = _peaks(peak, unit).get(dtype)
         if count and not tflops:
             return None
         if count and tflops:

@@ -247,10 +247,12 @@ def _overlap(trace: Trace) -> float:
 
 def _scope(trace: Trace) -> list[str]:
     warnings = []
-    if stale := int(stale_events(trace).sum()):
+    if (stale := stale_events(trace)).any():
+        lengths = np.subtract(*bounds(trace.gpu)[::-1])
         warnings.append(
-            f"{_events(stale)} on the GPU ran outside the profiled steps, long before the first: "
-            "they are in the overall timeline, but not in the steps or the findings."
+            f"{_events(int(stale.sum()))} on the GPU ran outside the profiled steps, long before "
+            f"the first. That is {lengths[stale].sum() / max(lengths.sum(), 1):.0%} of its work, "
+            "which is in the overall timeline, but not in the steps or the findings."
         )
     if (devices := len(trace.gpu["device"].cat.categories)) > 1:
         warnings.append(f"{devices} {POOLED}")

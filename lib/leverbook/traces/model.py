@@ -74,6 +74,8 @@ class Source:
     """Which profiler made a recording, and what the recording can show."""
 
     profiler: str = "PyTorch"
+    # What the job was written in: PyTorch, JAX, or None where the recording does not show it.
+    framework: str | None = field(default="PyTorch", kw_only=True)
     # Which of the file's GPUs this is; None where the file is read as a whole.
     gpu_id: str | None = None
     # The steps were found from the repetition of kernels, and not from markers.
@@ -81,7 +83,7 @@ class Source:
     # What is absent (launches, ops, shapes, loader, stacks, steps), and how to record it.
     lacks: dict[str, str] = field(default_factory=dict)
     # The rest is for profilers other than PyTorch's: the file's form, what to do if events were
-    # lost, and each step's start and end on the file's own clock.
+    # lost, and each step's start and end on the file's own clock, with its thread.
     file_format: str | None = None
     record_again: str | None = None
     steps: list[list[int]] = field(default_factory=list, repr=False)

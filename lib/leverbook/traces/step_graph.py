@@ -154,7 +154,9 @@ class StepGraph:
         wait_delay = np.where(change.graphed, np.minimum(wait_delay, _QUEUE_DELAY_NS), wait_delay)
         length = self.length * change.kept
         host_ns = elapsed[-1] + self._call_cost[~dropped].sum() + length[self.blocks].sum()
-        return issue_delay, wait_delay, length, float(host_ns)
+        # Without its calls, nothing is known of the host's own work.
+        is_known = not self.has_gpu or (self.call >= 0).any()
+        return issue_delay, wait_delay, length, float(host_ns) if is_known else 0.0
 
     def step_ends(self, ends: np.ndarray) -> np.ndarray:
         """Return when each step's work is finished, given when each task ends."""

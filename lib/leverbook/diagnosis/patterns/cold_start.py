@@ -20,7 +20,7 @@ from leverbook.traces import (
     named,
 )
 
-COMPILING = r"dynamo_timed|entire_frame_compile|compile_inner|create_aot_dispatcher"
+COMPILING = r"dynamo_timed|entire_frame_compile|compile_inner|create_aot_dispatcher|backend_compile"
 _ORDINARY_WAITS = r"Synchronize|Memcpy|Query|GraphLaunch"
 _SLOW_CALL_NS, _SLOW_OP_NS = 1_000_000, 5_000_000
 # A first call is cold when it takes this many times as long as the later ones.

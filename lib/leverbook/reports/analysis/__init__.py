@@ -2,6 +2,7 @@
 
 from leverbook.diagnosis import describe_coverage
 from leverbook.reports.analysis.breakdowns import show_breakdowns, show_kernels
+from leverbook.reports.analysis.counters import show_measured
 from leverbook.reports.analysis.sensors import (
     show_agreement,
     show_gpu_sensors,
@@ -52,6 +53,7 @@ __all__ = [
     "show_gpu_times",
     "show_host_sensors",
     "show_kernels",
+    "show_measured",
     "show_overview",
     "show_run_platform",
     "show_sensor_counters",

@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from leverbook.reports.analysis.counters import describe_measured
 from leverbook.reports.analysis.time_charts import budget_chart
-from leverbook.reports.display import alert, format_number, show_chart, tiles
+from leverbook.reports.display import alert, format_number, say, show_chart, tiles
 from leverbook.traces import Recording, rank_table
 
 # Above this, a profiled step says little about an unprofiled one.
@@ -20,6 +21,10 @@ def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
     """Show the main figures, one bar of where the time goes, and what limits them."""
     ranks = rank_table(recording)
     devices = sorted({s.device.name for s in recording.shown if s.device.name})
+    profilers = sorted({s.source.profiler for s in recording.shown} - {"PyTorch"})
+    is_inferred = foms.get("step_time_s") == recording.step_time_s and any(
+        s.source.inferred_steps for s in recording.shown
+    )
     has_span = recording.has_gpu and ranks["span_ms"].sum() > 0
 
     def figure(name: str, unit: str, factor: float = 1) -> str | None:
@@ -27,7 +32,7 @@ def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
 
     tiles(
         {
-            "a step": figure("step_time_s", " ms", 1e3),
+            "a step" + " (inferred)" * is_inferred: figure("step_time_s", " ms", 1e3),
             "samples a second": figure("samples_per_s", ""),
             "of the GPU's span is busy": f"{(ranks['busy_ms'] / ranks['span_ms']).mean():.0%}"
             if has_span and recording.judged
@@ -39,8 +44,10 @@ def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
             "device": (", ".join(devices) or "Unnamed GPU" if recording.has_gpu else "Host only")
             if len(recording)
             else None,
+            "profiler": ", ".join(profilers) or None,
         }
     )
+    say(describe_measured(recording))
     if recording.judged:
         show_chart(budget_chart(ranks))
     alert(*_caveats(recording, foms), tone="neutral")
@@ -62,7 +69,9 @@ def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
             f"This is a subset, {len(recording.shown):,} of {recording.world_size:,} ranks. "
             "Waiting for the others counts as communication."
         )
-    if recording.judged and not any(summary.has_host_ops for summary in recording.judged):
+    # The other profilers' readers say themselves what is missing, and how to record it.
+    from_pytorch = [s for s in recording.judged if s.source.profiler == "PyTorch"]
+    if from_pytorch and not any(summary.has_host_ops for summary in from_pytorch):
         caveats.append(
             "No ops were recorded, so idle time cannot be traced to the data loader or an op; "
             "add `ProfilerActivity.CPU`."
@@ -78,7 +87,10 @@ def _caveats(recording: Recording, foms: Mapping[str, Any]) -> list[str]:
 
 def describe_steps(steps: pd.DataFrame) -> str:
     if steps.empty:
-        return "The trace marks no steps. For a step time, call step() on a scheduled profiler."
+        return (
+            "The trace marks no steps. For a step time, call step() on PyTorch's scheduled "
+            "profiler, or with another profiler, put a range named step around each."
+        )
     steady = steps[steps["role"] == "steady"]["step_ms"]
     sentences = []
     if len(steady) == 1:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.diagnosis import Advice, WhatIf
+from leverbook.diagnosis import GAPS_KEPT, Advice, WhatIf
 from leverbook.reports.display import format_number, prose, say, show_table
 from leverbook.stage import show_html
 
@@ -73,6 +73,7 @@ def show_what_if(answers: pd.DataFrame, what_if: WhatIf) -> None:
         f"The replay covers {span} of rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}.",
         f"Unchanged, it gives {format_number(what_if.unchanged_ms.mean())} ms, against "
         f"{format_number(job.recorded_ms)} ms recorded.",
+        GAPS_KEPT * ("launches" in job.ranks[0].trace.source.lacks),
     )
 
 

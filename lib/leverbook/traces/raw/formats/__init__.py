@@ -63,7 +63,7 @@ def format_of(path: Path) -> Format | None:
                 return found
         raise NotATrace(
             f"{path}: is a SQLite database, but not one of rocprofv3, RPD or Nsight Systems; "
-            "if the old rocprof wrote it, record again with rocprofv3."
+            "if the old rocprof or nvprof wrote it, record again with rocprofv3 or nsys."
         )
     found = _first(head.removeprefix(codecs.BOM_UTF8), is_database=False)
     return found or (NSIGHT_REPORT if path.suffix in (".nsys-rep", ".qdrep") else None)

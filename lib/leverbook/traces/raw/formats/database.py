@@ -89,6 +89,8 @@ def open_database(path: Path, shown: Path | None = None) -> Iterator[Database]:
                     "export or record it again with all its tables."
                 ) from None
             raise cut_off(shown, str(error)) from None
+        except UnicodeDecodeError:
+            raise cut_off(shown, "its list of tables cannot be read") from None
         except MemoryError:
             raise cut_off(shown, "a record claims an impossible size") from None
 

@@ -27,7 +27,9 @@ _CALL_VERSION = re.compile(r"(?:_v\d+|_pt(?:sz|ds))+$")
 
 
 def is_export(database: Database) -> bool:
-    return database.has("StringIds") or database.has(_CUPTI + "RUNTIME")
+    # nvprof's databases have the CUPTI tables too, in another layout, and a StringTable.
+    is_nvprof = database.has("StringTable")
+    return database.has("StringIds") or (database.has(_CUPTI + "RUNTIME") and not is_nvprof)
 
 
 def read_report(records: Records) -> None:
@@ -162,12 +164,16 @@ def _describe(records: Records, database: Database) -> None:
         database.optional("SELECT cuDevice, id FROM TARGET_INFO_GPU WHERE smCount > 0")
     )
     collective_users = _collective_users(records)
-    for process, gpu in {track[:2] for track in records.tracks if track[1] >= 0}:
+    used = {track[:2] for track in records.tracks if track[1] >= 0}
+    pairs = {(gpu, physical.get((process & 0xFFFFFF, gpu))) for process, gpu in used}
+    # The job's own numbers are kept, unless its processes number the GPUs differently.
+    agree = len(pairs) == len({gpu for gpu, _ in pairs}) == len({number for _, number in pairs})
+    for process, gpu in used:
         pid = process & 0xFFFFFF
         number = physical.get((pid, gpu))
-        label = str(gpu if number is None else number)
+        label = str(gpu if agree or number is None else number)
         # NCCL refuses two ranks on one GPU, so these each saw only their own, as the same number.
-        rivals = {user for user, used in collective_users if used == gpu}
+        rivals = {user for user, on in collective_users if on == gpu}
         if number is None and process in rivals and len(rivals) > 1:
             label = f"{gpu} of process {pid}"
         card = cards.get(by_ordinal.get(gpu) if number is None else number)

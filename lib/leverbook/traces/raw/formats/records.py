@@ -33,8 +33,9 @@ _DETAILS: dict[str, dict[str, type]] = {
 # Correlation ids repeat between processes, so the process goes into the bits above these.
 _ID_BITS = 44
 _PYTORCH_SUFFIX = re.compile(r", (?:seq|op_id|sizes|stashed seq|input_op_ids) = ")
+_SEQUENCE = re.compile(r", (?:stashed )?seq = \d")
 _SIZES = re.compile(r", sizes = (\[(?:\[[\d, \[\]]*\])?\])")
-_OP_NAME = re.compile(r"\w+::\w+|autograd::engine::.*|\w+Backward\d+|record_param_comms")
+_OP_NAME = re.compile(r"\w+::\w+|autograd::engine::.*|\w+Backward\d+|record_param_comms|triton_\w+")
 _PYTORCH_NOTE = re.compile(r"ProfilerStep#|enumerate\(|Optimizer\.|nccl:|gloo:|FSDP|Distributed")
 _LOADER = re.compile(
     r"data[ _-]?load|(?:get|next|load|fetch)[ _-]?(?:batch|data)|IteratorGetNext", re.I
@@ -135,9 +136,9 @@ class Records:
         kinds = Numbering()
         kind = kinds.encode(map(_without_ids, texts))
         is_op, name, inputs = np.zeros((3, len(kinds)), np.int32)
-        for number, (text, sizes, from_pytorch) in enumerate(kinds):
+        for number, (text, sizes, in_autograd) in enumerate(kinds):
             is_op[number] = not _PYTORCH_NOTE.match(text) and bool(
-                _OP_NAME.fullmatch(text) or (from_pytorch and text.endswith("Func"))
+                in_autograd or _OP_NAME.fullmatch(text)
             )
             if mark := _RANK_MARK.fullmatch(text):
                 for owner in np.unique(process[kind == number]).tolist():
@@ -150,7 +151,10 @@ class Records:
             self.add(role, *(values[rows] for values in columns), inputs=inputs[kind[rows]])
 
     def add_counters(self, kernel: Any, counter: Any, value: Any, duration_ns: Any) -> None:
-        """Add one row for each dispatch and counter. `kernel` holds numbers from `names`."""
+        """Add one row for each dispatch and counter. `kernel` holds numbers from `names`.
+
+        Before ROCm 6.3 counters have no times, and `duration_ns` is 0.
+        """
         rows = pd.DataFrame(
             {"kernel": kernel, "counter": counter, "total": value, "kernel_ns": duration_ns}
         )
@@ -248,9 +252,13 @@ def inputs_text(dims: Any, types: Any, values: Any = None) -> bytes:
 
 
 def _without_ids(text: Any) -> tuple[str, str, bool]:
-    """`aten::mm, seq = 7, op_id = 9, sizes = [[2, 3], [3, 4]]` is a name and its sizes."""
+    """`aten::mm, seq = 7, op_id = 9, sizes = [[2, 3], [3, 4]]` is a name and its sizes.
+
+    Also say whether it has a sequence number: ops and autograd functions do, and ranges do not.
+    """
     text = str(text)
     if not (suffix := _PYTORCH_SUFFIX.search(text)):
         return text, "null", False
     sizes = _SIZES.search(text, suffix.start())
-    return text[: suffix.start()], sizes[1] if sizes else "null", True
+    in_autograd = bool(_SEQUENCE.match(text, suffix.start()))
+    return text[: suffix.start()], sizes[1] if sizes else "null", in_autograd

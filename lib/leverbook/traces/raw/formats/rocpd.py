@@ -11,8 +11,15 @@ import numpy as np
 from leverbook.traces.raw.formats.database import Database
 from leverbook.traces.raw.formats.records import GpuInfo, Records, copy_name
 
-_KNOWN_SCHEMA = "3"
+_KNOWN_SCHEMAS = ("3", "4")
 _JOINED = "{} R JOIN rocpd_event E ON E.id = R.event_id AND E.guid = R.guid WHERE R.guid = ?"
+# Schema 4 keeps a record's times and its place in tables of their own.
+_AS_SCHEMA_3 = """(
+    SELECT X.*, S.value AS start, F.value AS end, T.pid, T.tid, T.agent_id, T.stream_id FROM {} X
+    JOIN rocpd_timestamp S ON S.id = X.start_id AND S.guid = X.guid
+    JOIN rocpd_timestamp F ON F.id = X.end_id AND F.guid = X.guid
+    JOIN rocpd_track T ON T.id = X.track_id AND T.guid = X.guid
+)"""
 _MESSAGE = "CASE WHEN json_valid({0}) THEN json_extract({0}, '$.message') END"
 
 
@@ -23,9 +30,9 @@ def is_rocpd(database: Database) -> bool:
 def read(records: Records, database: Database) -> None:
     query = "SELECT value FROM rocpd_metadata WHERE tag = 'schema_version'"
     for version in {str(row[0])[:20] for row in database.optional(query)}:
-        if version.partition(".")[0] != _KNOWN_SCHEMA:
+        if version.partition(".")[0] not in _KNOWN_SCHEMAS:
             records.warnings.append(
-                f"Its rocpd schema, {version}, is unknown to Leverbook, which knows 3; "
+                f"Its rocpd schema, {version}, is unknown to Leverbook, which knows 3 and 4; "
                 "it was read by column name, so check a figure against `rocpd summary`."
             )
     guids = [guid for (guid,) in database.rows("SELECT DISTINCT guid FROM rocpd_info_process")]
@@ -50,8 +57,14 @@ class _Recording:
     def _rows(self, columns: str, table: str) -> list[Any]:
         return self._database.rows(f"SELECT {columns} FROM {table} WHERE guid = ?", self._guid)
 
+    def _timed(self, table: str) -> str:
+        """Return a table of records as SQL, with the columns that schema 3 gives it."""
+        is_split = self._database.column(table, "start_id", default="")
+        return _AS_SCHEMA_3.format(table) if is_split else table
+
     def _integers(self, columns: str, table: str, condition: str = "") -> Any:
-        return self._database.integers(columns, _JOINED.format(table) + condition, self._guid)
+        source = _JOINED.format(self._timed(table)) + condition
+        return self._database.integers(columns, source, self._guid)
 
     def _describe(self) -> list[int]:
         records, database = self._records, self._database
@@ -80,9 +93,8 @@ class _Recording:
 
     def _kernels(self) -> None:
         records, symbols = self._records, self._symbols()
-        stream = self._database.column("rocpd_kernel_dispatch", "stream_id", "queue_id")
         for start, end, kernel, process, lane, gpu, ids in self._integers(
-            f"R.start; R.end; kernel_id; pid; {stream}; agent_id; E.stack_id",
+            "R.start; R.end; kernel_id; pid; stream_id; agent_id; E.stack_id",
             "rocpd_kernel_dispatch",
         ):
             name = records.named(kernel, symbols, "kernel")
@@ -112,8 +124,12 @@ class _Recording:
         if not self._database.has("rocpd_region"):
             return
 
+        categories = self._strings
+        if self._database.has("rocpd_info_category"):
+            categories = dict(self._rows("id, upper(name)", "rocpd_info_category"))
+
         def among(*prefixes: str) -> str:
-            ids = (int(i) for i, text in self._strings.items() if str(text).startswith(prefixes))
+            ids = (int(i) for i, text in categories.items() if str(text).startswith(prefixes))
             return f" AND E.category_id IN ({', '.join(map(str, ids))})"
 
         records = self._records
@@ -127,7 +143,7 @@ class _Recording:
         for start, end, name, process, thread, texts in self._database.texts(
             "R.start; R.end; name_id; pid; tid",
             f"ifnull({_MESSAGE.format('E.extdata')}, {_MESSAGE.format('R.extdata')})",
-            _JOINED.format("rocpd_region") + among("MARKER_CORE", "RCCL_API"),
+            _JOINED.format(self._timed("rocpd_region")) + among("MARKER_CORE", "RCCL_API"),
             self._guid,
         ):
             texts = [
@@ -143,7 +159,8 @@ class _Recording:
         rows = database.rows(
             "SELECT K.kernel_id, I.name, total(P.value), K.end - K.start FROM rocpd_pmc_event P "
             "JOIN rocpd_info_pmc I ON I.id = P.pmc_id AND I.guid = P.guid "
-            "JOIN rocpd_kernel_dispatch K ON K.event_id = P.event_id AND K.guid = P.guid "
+            f"JOIN {self._timed('rocpd_kernel_dispatch')} K "
+            "ON K.event_id = P.event_id AND K.guid = P.guid "
             "WHERE P.guid = ? GROUP BY K.id, I.name",
             self._guid,
         )

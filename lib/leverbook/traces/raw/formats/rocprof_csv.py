@@ -56,16 +56,25 @@ def other_files(path: Path) -> dict[Path, str]:
                 kinds[file] = kind_of(read_head(file))
     if is_renamed and "kernels" in kinds.values():
         return {}
-    wanted = ("copies", "calls", "agents")
+    wanted = ["copies", "calls", "agents"]
+    # Before ROCm 6.3 counters have no times, and the kernel trace of the same run has to give them.
+    if "start_timestamp" not in _header(read_head(path))[0]:
+        wanted.append("kernels")
     return {file: kind for file, kind in kinds.items() if kind and kind in wanted}
 
 
 def read(records: Records) -> None:
-    files = {records.path: kind_of(read_head(records.path)), **other_files(records.path)}
+    head = read_head(records.path)
+    files = {records.path: kind_of(head), **other_files(records.path)}
     if files[records.path] not in ("kernels", "counters"):
         raise InputError(
             f"{records.path}: is one of rocprofv3's files, but not the one with the kernels; "
             "give its folder or the kernel_trace.csv, which --runtime-trace writes."
+        )
+    if "kernels" not in files.values() and "end_timestamp" not in _header(head)[0]:
+        raise InputError(
+            f"{records.path}: has counters but no times, as before ROCm 6.3; collect them with "
+            "--kernel-trace as well, and keep both files in one folder."
         )
     reader = _Reader(records)
     for file, kind in files.items():
@@ -183,10 +192,10 @@ class _Reader:
         self._add("kernel", rows, self._names(rows["kernel_name"]), lane, gpu=gpu)
 
     def counters(self, rows: pd.DataFrame) -> None:
-        if not {"start_timestamp", "end_timestamp", "dispatch_id", "agent_id"} <= set(rows):
+        if missing := {"dispatch_id", "agent_id"} - set(rows):
             raise InputError(
-                f"{self._records.path}: has counters but no times, as before ROCm 6.3; "
-                "collect them again with a newer rocprofv3."
+                f"{self._records.path}: has no column {min(missing).title()}; "
+                "give the file as rocprofv3 wrote it."
             )
         # Each dispatch has a row for each counter, so its kernel is added once, at the end.
         self._counted.append(rows)
@@ -231,7 +240,8 @@ class _Reader:
     def _add_counted(self, rows: pd.DataFrame) -> None:
         rows = rows.astype({name: "category" for name in rows if _TEXT.search(str(name))})
         dispatch = [name for name in ("guid", "agent_id", "dispatch_id") if name in rows]
-        self.kernels(rows.drop_duplicates(dispatch))
+        if is_timed := "end_timestamp" in rows:
+            self.kernels(rows.drop_duplicates(dispatch))
         rows["counter_value"] = rows.groupby([*dispatch, "counter_name"])[
             "counter_value"
         ].transform("sum")
@@ -240,5 +250,5 @@ class _Reader:
             self._names(rows["kernel_name"]),
             rows["counter_name"].to_numpy(str),
             rows["counter_value"].to_numpy(),
-            (rows["end_timestamp"] - rows["start_timestamp"]).to_numpy(),
+            (rows["end_timestamp"] - rows["start_timestamp"]).to_numpy() if is_timed else 0,
         )

@@ -227,7 +227,7 @@ def _inputs(instruction: Instruction | None, stats: Mapping[str, Any]) -> bytes:
         # XLA's own counts come before ours.
         cost = (cost or {"family": "custom", "dtype": ""}) | {"flops": flops, "bytes": moved}
     dims, types = [t.dims for t in operands], [t.dtype for t in operands]
-    return inputs_text(dims or None, types or None, cost and [cost])
+    return inputs_text(dims, types, cost and [cost])
 
 
 def _count(value: Any) -> int:

@@ -49,11 +49,12 @@ def read(records: Records) -> None:
     scan = Scan(records.path, _Event)
     for batch in scan:
         spans += [event for event in batch if event.ph == "X"]
-        for event in (event for event in batch if event.ph == "M" and event.args):
+        for event in (event for event in batch if event.ph == "M"):
+            label = str((event.args or _NO_ARGS).name)
             if event.name == "process_name":
-                planes[event.pid] = str(event.args.name)
+                planes[event.pid] = label
             elif event.name == "thread_name":
-                lines[event.pid, event.tid] = str(event.args.name)
+                lines[event.pid, event.tid] = label
         if len(spans) >= 2**14:
             batches.append(_columns(spans, events.kinds, tracks))
             spans = []
