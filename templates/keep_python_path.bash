@@ -2,7 +2,6 @@
 # PYTHONPATH, and the job's Python finds Leverbook's step timer through it.
 [ -z "${LEVERBOOK_BASH_ENV-}" ] || [ ! -r "$LEVERBOOK_BASH_ENV" ] || . "$LEVERBOOK_BASH_ENV"
 
-_leverbook_programs=(python python3 torchrun accelerate deepspeed srun mpirun)
 _leverbook_wrapped=()
 
 _leverbook_put_first() {
@@ -19,16 +18,39 @@ _leverbook_before_command() {
     unset -f "${_leverbook_wrapped[@]}"
     _leverbook_wrapped=()
   fi
-  # In `PYTHONPATH=src python ...` the value exists only once the command has begun, so for
-  # that one command the program is a function.
-  if [[ $BASH_COMMAND == *PYTHONPATH=*" "* && $BASH_COMMAND != export* ]]; then
-    local name
-    for name in "${_leverbook_programs[@]}"; do
-      declare -F "$name" >/dev/null && continue
-      eval "$name() { { _leverbook_put_first; } 2>/dev/null; command $name \"\$@\"; }"
-      _leverbook_wrapped+=("$name")
-    done
-  fi
+  [[ $BASH_COMMAND != *PYTHONPATH=*" "* || $BASH_COMMAND == export* ]] || _leverbook_wrap
+}
+
+# In `PYTHONPATH=src python ...` the value exists only once the command has begun, so for that
+# one command the program is a function.
+_leverbook_wrap() {
+  local word words
+  IFS=' ' read -ra words <<<"${BASH_COMMAND//[\"\{\}]/}"
+  for word in "${words[@]}"; do
+    [[ $word != '$'[A-Za-z_]* || ${word:1} == *[!A-Za-z0-9_]* ]] || eval "word=\${${word:1}-}"
+    [[ $word != *[!A-Za-z0-9_./-]* ]] || continue
+    case ${word##*/} in
+      python | python3 | python3.* | torchrun | accelerate | deepspeed | srun | mpirun | env | exec)
+        declare -F "$word" >/dev/null && continue
+        eval "function $word { { _leverbook_words $word \"\$@\"; } 2>/dev/null
+          command \"\${_leverbook_command[@]}\"; }"
+        _leverbook_wrapped+=("$word")
+        ;;
+    esac
+  done
+}
+
+_leverbook_words() {
+  local word previous=
+  _leverbook_put_first
+  _leverbook_command=()
+  for word; do
+    if [[ $word == PYTHONPATH=* && ${previous##*/} == env ]]; then
+      word=PYTHONPATH=$LEVERBOOK_CODE:${word#*=}
+    fi
+    [[ $word == *=* ]] || previous=$word
+    _leverbook_command+=("$word")
+  done
 }
 
 # The argument keeps `$_` as it was, and the redirection keeps this out of `set -x`.

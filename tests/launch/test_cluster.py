@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -352,3 +354,103 @@ def test_with_accounting_one_job_serves_several_runs(tmp_path):
         name = json.loads((tmp_path / "job/allocation.json").read_text())["jobs"][0]["name"]
         status = wait_for(lambda: (s := job_monitor.slurm.status(name, None)).has_ended and s)
         assert (status.state, status.job_id, status.nodes) == ("COMPLETED", "1", passed.nodes)
+
+
+# Each sample costs 4 ms, and the script times its own later steps.
+SLEEPS = """
+import os, time, torch, torch.distributed as dist
+rank = int(os.environ["SLURM_PROCID"])
+assert "RANK" not in os.environ
+dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer, ends = torch.optim.SGD(model.parameters(), lr=0.01), []
+
+class Slow(torch.utils.data.Dataset):
+    __len__ = lambda self: 8 * 50
+    __getitem__ = lambda self, _: time.sleep(0.004) or torch.ones(4)
+
+for batch in torch.utils.data.DataLoader(Slow(), batch_size=8):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    ends.append(time.perf_counter())
+print("own clock", (ends[-1] - ends[8]) / (len(ends) - 9), flush=True)
+dist.destroy_process_group()
+"""
+
+
+@needs_torch
+@pytest.mark.slow
+def test_run_is_a_line_in_the_users_own_batch_script(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(SLEEPS)
+    (tmp_path / "job.sbatch").write_text(
+        "#!/bin/bash\n#SBATCH --nodes=3\n#SBATCH --output=job.out\nexport GLOO_SOCKET_IFNAME=lo\n"
+        f"{shlex.join(LEVERBOOK)} run --out run -- srun -N2 -n2 {sys.executable} train.py\n"
+    )
+    cluster.run("sbatch", "--wait", f"--chdir={tmp_path}", tmp_path / "job.sbatch", check=False)
+    printed = (tmp_path / "job.out").read_text()
+    assert f"Report: {tmp_path}/run/report.html" in printed
+    result, run = read_result(tmp_path / "run"), jobs.read_run(tmp_path / "run")
+    assert (result["exit_code"], result["nodes"]) == (0, ["node01", "node02"])
+    assert scheduler_says(cluster, result["job_id"]) == "COMPLETED"
+    own_s = max(map(float, re.findall(r"own clock ([\d.]+)", printed)))
+    assert result["foms"]["step_time_s"] == pytest.approx(own_s, rel=0.05)
+    assert result["foms"]["samples_per_s"] == pytest.approx(16 / own_s, rel=0.05)
+    assert [(r["rank"], r["host"]) for r in result["ranks"]] == [(0, "node01"), (1, "node02")]
+    assert result["claims"][0]["kind"] == "dataloader"
+    sampled = sorted(path.name for path in run.telemetry_folder.glob("*.proc.jsonl"))
+    assert sampled == ["node01.proc.jsonl", "node02.proc.jsonl"]
+    workload = jobs.load_workload(run.folder / "workload.yaml")
+    assert (workload.nodes, workload.ranks_per_node, workload.folder) == (2, 1, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("line", "tasks"), [("srun sh", 4), ("srun torchrun", 2)])
+def test_a_batch_script_with_its_own_srun_is_launched_once(cluster, tmp_path, line, tasks):
+    write_workload(tmp_path)
+    (tmp_path / "workload/job.sbatch").write_text(f"PATH=$PATH:$PWD\n{line} task.py\n")
+    for name in ("torchrun", "task.py"):
+        (tmp_path / "workload" / name).write_text("#!/bin/sh\necho task $SLURM_PROCID ${RANK-}\n")
+        (tmp_path / "workload" / name).chmod(0o755)
+    keys = {"nodes": 2, "ranks_per_node": 2, "env": {"PATH": f"{tmp_path}/workload:{os.defpath}"}}
+    run = run_script(tmp_path, site=cluster.site(tmp_path), command="bash job.sbatch", **keys)
+    said = sorted(re.findall("^task.*", run.logs[0].read_text(), re.M))
+    assert (run.state, said) == ("COMPLETED", [f"task {number}" for number in range(tasks)])
+
+
+@pytest.mark.slow
+def test_pyxis_gets_its_flags_on_the_ranks_step_alone(cluster, tmp_path, monkeypatch):
+    """SLURM is real. In place of the plugin, a wrapper takes its flags away from srun."""
+    (tmp_path / "srun").write_text(
+        '#!/bin/bash\nfor word; do case $word in --container-*) export PYXIS="$PYXIS $word";;\n'
+        f'*) kept+=("$word");; esac; done\nexec {shutil.which("srun")} "${{kept[@]}}"\n'
+    )
+    (tmp_path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (tmp_path / "image.sqsh").touch()
+    container = {"runtime": "pyxis", "image": "image.sqsh", "setup": "export INSIDE=yes"}
+    script = "import os; print(*map(os.environ.get, ['RANK', 'INSIDE', 'PYXIS']))"
+    run = run_script(tmp_path, script, cluster.site(tmp_path, container=container), nodes=2)
+    assert run.logs[1].read_text().split()[:3] == [
+        "1",
+        "yes",
+        f"--container-image={tmp_path}/image.sqsh",
+    ]
+
+
+@pytest.mark.slow
+def test_an_salloc_with_too_few_cpus_is_refused_for_that(cluster, tmp_path):
+    program = """if True:
+        import sys
+        from leverbook import InputError, jobs
+        try:
+            jobs.launch(jobs.load_workload(sys.argv[1]), jobs.load_site(sys.argv[2]), sys.argv[3])
+        except InputError as error:
+            print(error)
+    """
+    files = (
+        write_workload(tmp_path, nodes=2, ranks_per_node=2),
+        cluster.site(tmp_path, cpus_per_rank=3),
+    )
+    said = cluster.run("salloc", "-N2", sys.executable, "-c", program, *files, tmp_path / "run")
+    assert "needs 6 CPUs on each node, and the allocation that you are in has 1 on node01" in said
+    assert "--ntasks-per-node=2 --cpus-per-task=3" in said

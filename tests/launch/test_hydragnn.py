@@ -119,3 +119,14 @@ def test_the_build_patches_the_pinned_commit_or_stops(tmp_path, fits):
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     source = (tmp_path / "sources/HydraGNN" / name).read_text()
     assert (done.returncode, "PERSISTENT_WORKERS" in source) == (0 if fits else 2, fits)
+
+
+def test_the_overlay_installs_only_pinned_packages():
+    lines = (RECIPE / "requirements.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    assert {"torch-geometric", "mpi4py", "e3nn", "numpy"} <= pins.keys()
+    assert not {"torch", "sympy", "triton"} & pins.keys()
+    script = (RECIPE / "build_overlay.sh").read_text().splitlines()
+    calls = [line for line in script if "pip install" in line or "pip download" in line]
+    assert len(calls) == 2
+    assert all("--no-deps" in call for call in calls)

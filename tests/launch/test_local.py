@@ -103,7 +103,7 @@ def test_a_hook_that_raises_fails_the_run_before_training(tmp_path):
 
 def test_a_hook_that_never_ran_fails_the_run(tmp_path):
     (tmp_path / "hook.py").touch()
-    run = run_script(tmp_path, command="{python} -I train.py", hook="../hook.py")
+    run = run_script(tmp_path, command="{python} -S train.py", hook="../hook.py")
     assert (run.failure.blame, run.failure.cause) == ("instrumentation", "hook")
 
 

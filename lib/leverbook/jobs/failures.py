@@ -92,6 +92,12 @@ def judge(run: Run, outcome: Mapping[str, Any], status: JobStatus) -> tuple[str,
         return status.state, failure
     if _KILLED_FOR_MEMORY.search(launcher_log):
         return "OUT_OF_MEMORY", by_state(JobStatus("OUT_OF_MEMORY"), launcher_log)
+    if refusal := re.search(r"Unable to create step for job \S+ (.*)", launcher_log):
+        message = (
+            f"SLURM would not start the ranks in this allocation ({refusal[1]}); compare what it "
+            "holds with `ranks_per_node` and the site's `cpus_per_rank`."
+        )
+        return "FAILED", Failure("site", "setup", message, excerpt=launcher_log)
     if ending == "stalled":
         return "FAILED", _stalled(run)
     if ending == "exited":

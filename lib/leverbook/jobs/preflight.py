@@ -11,7 +11,7 @@ from pathlib import Path
 from leverbook.errors import InputError
 from leverbook.hardware.nodes import read_exclude
 from leverbook.jobs import slurm
-from leverbook.jobs.backends import choose_kind
+from leverbook.jobs.backends import choose_kind, own_allocation
 from leverbook.jobs.script import JobSpec
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
@@ -138,6 +138,8 @@ def check_nodes(spec: JobSpec) -> None:
             f"{workload.path}: needs {workload.nodes} nodes, and the allocation that you are in "
             f"has {len(spec.own_hosts())} to use; leave it, or ask salloc for more."
         )
+    if spec.kind == "salloc" and spec.probe:
+        _check_own_cpus(spec)
     if spec.kind != "sbatch":
         return
     everything = slurm.nodes(spec.cluster)
@@ -157,6 +159,24 @@ def check_nodes(spec: JobSpec) -> None:
             "lower `time`."
         )
     _check_enough(spec, nodes, where)
+
+
+def _check_own_cpus(spec: JobSpec) -> None:
+    """A plain `salloc -N2` holds one CPU of each node."""
+    workload, per_rank = spec.workload, spec.site.cpus_per_rank
+    if workload.started_per == "job" or os.environ.get("SLURM_OVERCOMMIT"):
+        return
+    needed = per_rank * workload.ranks_per_node if per_rank else workload.tasks_per_node
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    counts = [int(cpus) for cpus, repeats in groups for _ in range(int(repeats or 1))]
+    held = dict(zip(own_allocation(), counts, strict=False))
+    for host in spec.own_hosts():
+        if held.get(host, needed) < needed:
+            ask = f"--ntasks-per-node={workload.ranks_per_node} --cpus-per-task={per_rank or 1}"
+            raise InputError(
+                f"{workload.path}: needs {needed} CPUs on each node, and the allocation that you "
+                f"are in has {held[host]} on {host}; leave it, or ask salloc for {ask}."
+            )
 
 
 def longest_time_s(site: Site, cluster: str | None) -> float | None:

@@ -35,7 +35,7 @@ def in_container(
         # By name alone, which keeps the values out of the process list.
         names = [*given, *filter(_FOR_ENROOT.match, env)]
         flags = [word for name in names for word in ("--env", name)]
-        flags += ["--mount", f"{scratch}:{scratch}"] if scratch else []
+        flags += ["--mount", f"{scratch}:{scratch}:none:x-create=dir,rbind"] if scratch else []
         # It has no flag for the working folder.
         move = ["/bin/sh", "-c", 'cd "$0" && exec "$@"', os.getcwd()]
         return [*container.argv, *flags, "--", container.image, *move, *inside], {**env, **given}

@@ -11,14 +11,13 @@ set -euo pipefail
 : "${ADIOS2_TAG:=v2.10.2}"
 # PyG has no ROCm wheels of its own. These are a third party's: review them before you trust them.
 : "${PYG_WHEELS:=https://github.com/Looong01/pyg-rocm-build/releases/download/15/torch-2.10.0-rocm-7.1-py312-linux_x86_64.zip}"
+: "${PYG_SHA256:=}"
 : "${MPI_PREFIX:=/opt/ompi}"
 : "${OVERLAY_MB:=4096}"
 
 HERE=$(dirname "$(realpath "$0")")
 PREFIX=/opt/hydragnn
-PACKAGES=(torch-geometric mpi4py tqdm pyyaml tensorboard matplotlib scikit-learn scipy h5py ase vesin e3nn)
-# pip brings these along, and they would hide the image's ROCm build.
-IMAGE_OWNS=(torch torchvision torchaudio torchgen functorch nvidia triton cuda sympy)
+CMAKE=cmake==3.31.10
 
 die() { echo "build_overlay.sh: $*" >&2; exit 2; }
 
@@ -38,24 +37,24 @@ fetch() {
   [ -d "$sources/ADIOS2" ] || git clone --quiet --depth 1 --branch "$ADIOS2_TAG" \
     https://github.com/ornladios/ADIOS2.git "$sources/ADIOS2"
   curl --fail --location --output "$sources/pyg.zip" "$PYG_WHEELS"
+  # A release's file can be replaced, so every later fetch must give what the first one gave.
+  [ -z "$PYG_SHA256" ] || echo "$PYG_SHA256  pyg.zip" >"$sources/pyg.sha256"
+  [ -f "$sources/pyg.sha256" ] || (cd "$sources" && sha256sum pyg.zip | tee pyg.sha256)
+  (cd "$sources" && sha256sum --check --quiet pyg.sha256) || die "$PYG_WHEELS has changed"
   unzip -q -o -j "$sources/pyg.zip" '*.whl' -d "$sources/pyg"
-  apptainer exec --bind "$sources" "$image" /opt/venv/bin/pip download --quiet \
-    --dest "$sources/wheels" "${PACKAGES[@]}" 'cmake<4'
+  apptainer exec --bind "$sources,$HERE" "$image" /opt/venv/bin/pip download --quiet --no-deps \
+    --dest "$sources/wheels" --requirement "$HERE/requirements.txt" "$CMAKE"
 }
 
 # Runs in the image, with the staging folder bound at PREFIX.
 stage() {
-  local sources=$1 work=$2 packages=$PREFIX/packages name
-  local install=(pip install --quiet --no-index --find-links "$sources/wheels")
-  "${install[@]}" --target "$packages" --no-deps "$sources"/pyg/*.whl
-  "${install[@]}" --target "$packages" "${PACKAGES[@]}"
-  for name in "${IMAGE_OWNS[@]}"; do
-    rm -rf "${packages:?}/$name" "$packages/$name"-*.dist-info
-  done
-  rm -rf "$packages"/{nvidia,cuda}_*.dist-info
+  local sources=$1 work=$2 packages=$PREFIX/packages
+  local install=(pip install --quiet --no-deps --no-index --find-links "$sources/wheels")
+  "${install[@]}" --target "$packages" "$sources"/pyg/*.whl
+  "${install[@]}" --target "$packages" --requirement "$HERE/requirements.txt"
 
   # The ADIOS2 wheel has no MPI, which the multi-dataset reader needs.
-  "${install[@]}" --target "$work/tools" cmake
+  "${install[@]}" --target "$work/tools" "$CMAKE"
   local cmake=$work/tools/cmake/data/bin/cmake
   "$cmake" -S "$sources/ADIOS2" -B "$work/adios2" -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_INSTALL_PREFIX="$PREFIX/adios2" -DCMAKE_INSTALL_LIBDIR=lib \

@@ -8,7 +8,6 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import Exit
-from leverbook.files import shipped
 from leverbook.reports.display import (
     alert,
     headline,
@@ -117,10 +116,7 @@ def is_measured(run: Run) -> bool:
 
 def needs_postmortem(run: Run) -> bool:
     """Whether the ranks began, and then failed for a reason that their own records may show."""
-    return (
-        bool(run.started and run.failure and run.failure.cause not in _EXPLAINED)
-        and shipped("notebooks", "postmortem.ipynb").exists()
-    )
+    return bool(run.started and run.failure and run.failure.cause not in _EXPLAINED)
 
 
 def run_result(run: Run, foms: Mapping[str, Any]) -> dict[str, Any]:
