@@ -20,8 +20,9 @@ from leverbook.jobs import job_monitor
 from leverbook.jobs.drafting import draft_site
 from support import LEVERBOOK, ROOT, leverbook, read_result
 from support.cluster import running_cluster
-from support.workloads import WAITS, run_script, wait_for, write_workload
+from support.workloads import SAYS_UNTIL_IT_BEGINS, WAITS, run_script, wait_for, write_workload
 
+pytestmark = pytest.mark.slow
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 
 
@@ -266,7 +267,9 @@ def test_a_job_ended_from_outside(cluster, tmp_path, event, state, blame):
 
 
 def test_a_stall_dumps_the_stacks_of_every_node(cluster, tmp_path):
-    run = run_script(tmp_path, WAITS, cluster.site(tmp_path), nodes=2, stall_time="3s")
+    command = [*SAYS_UNTIL_IT_BEGINS, "{python}", "train.py", "{run_dir}"]
+    site = cluster.site(tmp_path)
+    run = run_script(tmp_path, WAITS, site, command=command, nodes=2, stall_time="6s")
     assert run.failure.cause == "stalled"
     for rank, node in enumerate(run.nodes):
         stack = (run.folder / f"stacks/rank-{rank}.txt").read_text()
@@ -286,7 +289,7 @@ def start_launcher(cluster, tmp_path):
 def test_ctrl_c_cancels_the_job_and_says_so(cluster, tmp_path):
     launcher, folder = start_launcher(cluster, tmp_path)
     launcher.send_signal(signal.SIGINT)
-    said, result = launcher.communicate(timeout=120)[0], read_result(folder)
+    said, result = launcher.communicate()[0], read_result(folder)
     assert (launcher.returncode, result["state"]) == (1, "CANCELLED")
     assert f"job {result['job_id']} was cancelled" in said
     wait_for(lambda: scheduler_says(cluster, result["job_id"]) == "CANCELLED")
@@ -306,7 +309,7 @@ def test_a_killed_launcher_finds_its_job_again(cluster, tmp_path):
     again = subprocess.Popen(launcher.args, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
     assert any("Found job" in line for line in again.stderr)
     (folder / "work/go").touch()
-    again.communicate(timeout=120)
+    again.communicate()
     assert (again.returncode, read_result(folder)["job_id"]) == (0, job_id)
     assert sorted((folder / "work/began").read_text().split()) == ["0", "1"]
     assert len(submissions(cluster)) == len(list(tmp_path.glob("outputs/*"))) == 1
@@ -379,7 +382,6 @@ dist.destroy_process_group()
 
 
 @needs_torch
-@pytest.mark.slow
 def test_run_is_a_line_in_the_users_own_batch_script(cluster, tmp_path):
     (tmp_path / "train.py").write_text(SLEEPS)
     (tmp_path / "job.sbatch").write_text(
@@ -403,7 +405,6 @@ def test_run_is_a_line_in_the_users_own_batch_script(cluster, tmp_path):
     assert (workload.nodes, workload.ranks_per_node, workload.folder) == (2, 1, tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("line", "tasks"), [("srun sh", 4), ("srun torchrun", 2)])
 def test_a_batch_script_with_its_own_srun_is_launched_once(cluster, tmp_path, line, tasks):
     write_workload(tmp_path)
@@ -417,7 +418,6 @@ def test_a_batch_script_with_its_own_srun_is_launched_once(cluster, tmp_path, li
     assert (run.state, said) == ("COMPLETED", [f"task {number}" for number in range(tasks)])
 
 
-@pytest.mark.slow
 def test_pyxis_gets_its_flags_on_the_ranks_step_alone(cluster, tmp_path, monkeypatch):
     """SLURM is real. In place of the plugin, a wrapper takes its flags away from srun."""
     (tmp_path / "srun").write_text(
@@ -437,7 +437,6 @@ def test_pyxis_gets_its_flags_on_the_ranks_step_alone(cluster, tmp_path, monkeyp
     ]
 
 
-@pytest.mark.slow
 def test_an_salloc_with_too_few_cpus_is_refused_for_that(cluster, tmp_path):
     program = """if True:
         import sys

@@ -1,17 +1,27 @@
 """Workload and site files as people type them."""
 
+import contextlib
+import json
 import re
+import shutil
 import subprocess
 
 import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from leverbook import InputError, jobs
 from leverbook.files import shipped
 from leverbook.jobs.requests import run_request, schedule
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.workload import ProfilerSettings
+from leverbook.schema import MAX_YAML_BYTES
 from leverbook.text.durations import seconds
+from support.mutations import mutated_bytes, mutated_json
 from support.workloads import write_workload
+
+HYDRAGNN = shipped("parameters", "workloads", "hydragnn")
 
 
 def typed(folder, text, name="file.yaml"):
@@ -234,3 +244,37 @@ def test_a_shipped_site_gives_a_script(tmp_path, path):
     workload = jobs.load_workload(jobs.example_workload("ddp"))
     script = jobs.batch_script(workload, jobs.load_site(path), tmp_path)
     assert re.search("^#SBATCH --gpus-per-node=[48]$", script, re.M)
+
+
+@pytest.mark.parametrize("path", [jobs.example_workload("ddp"), HYDRAGNN / "train.yaml"], ids=str)
+@given(data=st.data())
+def test_a_damaged_workload_gives_a_script_or_is_refused(tmp_path, path, data):
+    shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True)
+    sample = yaml.safe_load(path.read_text())
+    as_json = mutated_json(sample).map(json.dumps)
+    damaged = typed(tmp_path, data.draw(mutated_bytes(yaml.safe_dump(sample)) | as_json))
+    site = jobs.load_site(shipped("parameters", "sites", "mi355x-ionic.yaml"))
+    with contextlib.suppress(InputError):
+        assert "#SBATCH" in jobs.batch_script(jobs.load_workload(damaged), site, tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["mi355x-ionic", "nvidia-pyxis"])
+@given(data=st.data())
+def test_a_damaged_site_gives_a_script_or_is_refused(tmp_path, name, data):
+    sample = yaml.safe_load(shipped("parameters", "sites", f"{name}.yaml").read_text())
+    as_json = mutated_json(sample).map(json.dumps)
+    damaged = typed(tmp_path, data.draw(mutated_bytes(yaml.safe_dump(sample)) | as_json))
+    workload = jobs.load_workload(jobs.example_workload("ddp"))
+    with contextlib.suppress(InputError):
+        assert "exec" in jobs.batch_script(workload, jobs.load_site(damaged), tmp_path / "run")
+
+
+@pytest.mark.parametrize("load", [jobs.load_workload, jobs.load_site])
+def test_a_large_file_given_by_mistake_is_refused_unread(tmp_path, load):
+    with pytest.raises(InputError, match=r"trace\.json.*1 MiB"):
+        load(typed(tmp_path, "[" * (MAX_YAML_BYTES + 1), "trace.json"))
+
+
+def test_counts_beyond_any_cluster_are_refused(tmp_path):
+    with pytest.raises(InputError, match="at most"):
+        jobs.load_workload(typed(tmp_path, f"command: x\nnodes: {10**12}\nprofile: {{ranks: all}}"))

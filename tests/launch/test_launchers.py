@@ -81,7 +81,8 @@ def test_a_lone_process_is_not_made_a_rank(tmp_path):
     script = "import json, os; print(json.dumps(list(os.environ)))"
     run = run_script(tmp_path, script, env={"LOCAL_RANK": None})
     added = set(json.loads(run.logs[0].read_text())) - set(os.environ)
-    assert not [name for name in added if any(w in name for w in ("RANK", "WORLD", "MASTER"))]
+    names = [name for name in added if not name.startswith("LEVERBOOK_")]
+    assert not [name for name in names if any(w in name for w in ("RANK", "WORLD", "MASTER"))]
 
 
 def test_a_lone_process_that_needs_to_be_a_rank_is_started_again_as_one(tmp_path):

@@ -11,8 +11,9 @@ import pytest
 from leverbook import InputError, jobs
 from leverbook.jobs import launching
 from leverbook.jobs.sidecars import Sidecar
-from support.workloads import WAITS, run_script, wait_for, write_workload
+from support.workloads import SAYS_UNTIL_IT_BEGINS, WAITS, run_script, wait_for, write_workload
 
+pytestmark = pytest.mark.slow
 ECHOES = """
 import json, os, sys
 with open(f"{sys.argv[1]}/{os.environ.get('RANK', 0)}.json", "w") as file:
@@ -147,23 +148,17 @@ def test_a_fault_in_the_injected_code_is_ours(tmp_path):
 
 
 def test_a_stalled_run_is_ended_with_every_ranks_stack(tmp_path):
-    script = """
-        import os, threading
-        def wait_for_the_others():
-            threading.Event().wait()
-        print(os.getpid())
-        wait_for_the_others()
-    """
-    run = run_script(tmp_path, script, ranks_per_node=2, stall_time="3s")
+    command = [*SAYS_UNTIL_IT_BEGINS, "{python}", "train.py", "{run_dir}"]
+    run = run_script(tmp_path, WAITS, command=command, ranks_per_node=2, stall_time="3s")
     assert (run.state, run.failure.cause) == ("FAILED", "stalled")
     for rank in (0, 1):
-        assert "wait_for_the_others" in (run.folder / f"stacks/rank-{rank}.txt").read_text()
-    assert not any(psutil.pid_exists(int(log.read_text())) for log in run.logs)
+        assert "train.py" in (run.folder / f"stacks/rank-{rank}.txt").read_text()
+    assert not any(psutil.pid_exists(int(log.read_text().split()[0])) for log in run.logs)
 
 
 def test_a_run_that_prints_is_not_stalled_but_has_a_time_limit(tmp_path):
-    script = "import time\nwhile True: print('alive'); time.sleep(0.1)"
-    run = run_script(tmp_path, script, stall_time="3s", time="5s")
+    command = "sh -c 'while sleep 0.1; do echo alive; done'"
+    run = run_script(tmp_path, command=command, stall_time="3s", time="5s")
     assert (run.state, run.failure.cause) == ("TIMEOUT", "time_limit")
 
 
@@ -172,7 +167,7 @@ def test_what_a_script_leaves_running_is_ended(tmp_path):
         "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
     )
     pid = int(run_script(tmp_path, script).logs[0].read_text())
-    wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 10)
+    wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
 
 
 @pytest.mark.parametrize(("line", "cause"), [("export FROM_SETUP=1", None), ("false", "setup")])
@@ -188,7 +183,7 @@ def test_a_long_scratch_path_does_not_break_the_sockets_of_loader_workers(tmp_pa
     assert run_script(tmp_path, script, tmp_path / "site.yaml").failure is None
 
 
-def test_companions_surround_a_run_that_fails(tmp_path, monkeypatch):
+def test_sidecars_surround_a_run_that_fails(tmp_path, monkeypatch):
     def says(word):
         return [["sh", "-c", f"echo {word} >>order"]]
 

@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leverbook import InputError, jobs
-from leverbook.jobs import foreground, requests
+from leverbook.jobs import foreground, hang_watch, requests
 from leverbook.runs import Run
 from support import LEVERBOOK, leverbook, read_result
-from support.workloads import run_script, wait_for
+from support.mutations import mutated_json
+from support.workloads import SAYS_UNTIL_IT_BEGINS, WAITS, run_script, wait_for
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 # For what needs a terminal or signals, and no report.
@@ -60,7 +61,7 @@ def test_the_command_keeps_its_words_environment_and_streams(tmp_path):
     assert "to stderr\n" in (folder / "logs/output.log").read_text()
     result = read_result(folder)
     assert (done.returncode, result["stage"], result["state"]) == (1, "run", "COMPLETED")
-    assert "never imported PyTorch" in done.stdout
+    assert "no process was seen to import PyTorch" in done.stderr
     workload = jobs.load_workload(folder / "workload.yaml")
     again = requests.run_request(foreground._plan(workload, folder), [])
     assert (again.argv[3:], again.cwd, again.once_per) == (words, str(tmp_path), "job")
@@ -102,20 +103,21 @@ def test_what_the_command_leaves_running_is_left_alone(tmp_path):
     daemon.kill()
 
 
+@pytest.mark.slow
 def test_a_stall_ends_the_command_with_its_stack(tmp_path):
-    script = (
-        "import os, time\nprint(os.getpid(), flush=True)\ndef waits(): time.sleep(600)\nwaits()"
-    )
-    run = run_python(tmp_path, script, stall_time="3s")
+    (tmp_path / "train.py").write_text(WAITS)
+    words = [*SAYS_UNTIL_IT_BEGINS, sys.executable, "train.py", tmp_path]
+    run = jobs.run_command(jobs.command_workload(words, tmp_path, stall_time="3s"), tmp_path / "a")
     assert (run.state, run.failure.cause) == ("FAILED", "stalled")
-    assert "waits" in "".join(path.read_text() for path in run.folder.glob("stacks/*"))
-    wait_for(lambda: not psutil.pid_exists(int(run.logs[0].read_text())))
+    assert "train.py" in (run.folder / "stacks/rank-0.txt").read_text()
+    wait_for(lambda: not psutil.pid_exists(int(run.logs[0].read_text().split()[0])))
 
 
 @needs_torch
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_ranks_that_hang_are_ended_early_and_ranks_at_work_are_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(foreground, "FROZEN_SECONDS", 2.0)
+    monkeypatch.setattr(hang_watch, "HANG_SECONDS", 3.0)
     script = """
         import sys, time, torch, torch.distributed as dist, torch.multiprocessing as mp
 
@@ -126,6 +128,9 @@ def test_ranks_that_hang_are_ended_early_and_ranks_at_work_are_not(tmp_path, mon
                     with open("/dev/null", "wb") as checkpoint:
                         checkpoint.write(bytes(2 << 20))
                     time.sleep(0.1)
+                # As on a GPU: no bytes and no new memory, but one function after another.
+                for layer in range(50):
+                    exec(f"def layer_{layer}(): time.sleep(0.1)\\nlayer_{layer}()")
                 open("saved", "w")
                 time.sleep(600)
             dist.barrier()
@@ -241,11 +246,7 @@ def test_the_manifest_is_a_record_and_still_reads_as_its_file(tmp_path, stored):
 
 @given(data=st.data())
 def test_a_damaged_manifest_opens_or_is_refused(tmp_path, stored, data):
-    manifest = json.loads(stored)
-    part = data.draw(st.sampled_from([manifest, *(manifest[k] for k in ("workload", "schedule"))]))
-    name = data.draw(st.sampled_from(sorted(part)))
-    del part[name]
-    part.update(data.draw(st.dictionaries(st.just(name), st.sampled_from([None, "x", -1, [], {}]))))
+    manifest = data.draw(mutated_json(json.loads(stored)))
     (tmp_path / "ranks").mkdir(exist_ok=True)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     try:

@@ -8,6 +8,8 @@ import yaml
 
 from leverbook import jobs
 
+# For what takes a second or two on an idle machine.
+PATIENCE_SECONDS = 400
 # Says that it has begun, and ends when the test lets it.
 WAITS = """
 import os, pathlib, sys, time
@@ -17,6 +19,9 @@ with open(work / "began", "a") as file:
 while not (work / "go").exists():
     time.sleep(0.05)
 """
+# Before such a script: prints its process id, then keeps a slow start from passing for a stall.
+_SAYS = 'echo $$; until grep -qsx "${RANK-0}" "$3/began"; do echo; sleep 0.2; done & exec "$@"'
+SAYS_UNTIL_IT_BEGINS = ["sh", "-c", _SAYS, "sh"]
 
 
 def write_workload(folder, script="", **keys):
@@ -34,7 +39,7 @@ def run_script(folder, script="", site=None, **keys):
     return jobs.launch(workload, jobs.load_site(site), Path(folder, "run"))
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -13,7 +13,7 @@ from leverbook.errors import InputError
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--steps", metavar="N", help="Time N steps, then stop [default: run to the end].")
-@click.option("--samples-per-step", metavar="N", help="For each rank [default: counted].")
+@click.option("--samples-per-step", metavar="N", help="For one replica [default: counted].")
 @click.option("--step", metavar="MODULE:NAME", help="Take each call of this function as a step.")
 @click.option("--profiler", metavar="TOOL", help="torch, rocprofv3, nsys or none [default: torch].")
 @click.option("--memory-history", is_flag=True, help="Record what allocates the GPU's memory.")

@@ -170,6 +170,7 @@ class Allocation:
     def _serve(self, folder: Path, request: Request, queued: Path) -> JobStatus:
         monitor = self._monitor
         if not queued.exists() and not read_outcome(folder):
+            monitor.retire_outdated()
             # Queued before the job exists, so that it does the work with no launcher alive.
             queued.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_json(queued, request, keep_secrets=True)

@@ -104,7 +104,8 @@ class Child:
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             if self.is_running():
-                return [own := psutil.Process(self.process.pid), *own.children(recursive=True)]
+                own = psutil.Process(self.process.pid)
+                return [own, *own.children(recursive=True)]
         return []
 
     def _pass_on(self, number: int, _frame: object) -> None:

@@ -10,13 +10,13 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 from leverbook.environment import users_environment
 from leverbook.errors import InputError
 from leverbook.files import PathLike, write_json
+from leverbook.jobs import hang_watch
 from leverbook.jobs.allocation import Tell, quiet
 from leverbook.jobs.bare_command import save_workload, workload_from_command
 from leverbook.jobs.child import Child
@@ -40,10 +40,6 @@ from leverbook.schema import convert
 from leverbook.text.durations import seconds
 
 WORKLOAD_FILE = "workload.yaml"
-# Ranks that neither read, write nor touch new memory for this long wait for each other.
-FROZEN_SECONDS, FROZEN_STEPS = 90.0, 30
-# What launchers and loggers do in the background of a job that hangs.
-_BACKGROUND = {"bytes": 1 << 20, "page_faults": 500}
 # How much of a long job the workload file that it leaves will time.
 MEASURED_SECONDS, MEASURED_STEPS = 30, 20
 _HEADING = """Written by `leverbook run`. Try changes to this job with: leverbook optimize FILE
@@ -120,13 +116,13 @@ def run_command(
     with Supervisors(request, code, hosts, job_id) as supervisors:
         started = time.time()
         with _start(request, code, has_terminal) as child:
-            ending, quiet_s = _follow(child, request, supervisors, workload, tell)
+            ending, quiet_s = _follow(child, request, supervisors, tell)
         ended = time.time()
     run = read_run(folder)
     nodes = supervisors.keep_only([j.last("training").get("host") for j in run.journals])
-    outcome = {"job_id": job_id, "nodes": nodes, "attempt": str(folder / "job"), "ending": ending}
-    outcome |= {"started": started, "ended": ended, "exit_code": child.exit_code}
-    write_json(folder / OUTCOME, outcome | {"messages": supervisors.warnings})
+    where = {"job_id": job_id, "nodes": nodes, "attempt": str(folder / "job")}
+    how = {"started": started, "ended": ended, "ending": ending, "exit_code": child.exit_code}
+    write_json(folder / OUTCOME, {**where, **how, "messages": supervisors.warnings})
 
     found = replace(run.manifest.workload, nodes=len(nodes), ranks=run.world_size)
     if ending == "stalled":
@@ -170,13 +166,15 @@ def _start(request: Request, code: Path, has_terminal: bool) -> Child:
 
 
 def _follow(
-    child: Child, request: Request, supervisors: Supervisors, workload: Workload, tell: Tell
+    child: Child, request: Request, supervisors: Supervisors, tell: Tell
 ) -> tuple[str, float]:
     """Wait for the command. Return why the wait ended, and for how long the job had been quiet."""
-    stall_s = request.stall_s or math.inf
-    progress = ProgressWatch(request.folder, min(10.0, FROZEN_SECONDS / 8, stall_s / 8))
+    folder, stall_s = Path(request.folder), request.stall_s or math.inf
+    interval_s = min(hang_watch.HANG_SECONDS, stall_s) / hang_watch.LOOKS
+    progress = ProgressWatch(request.folder, interval_s)
     # Whoever chose a stall time wants it waited out.
-    frozen = _FrozenWatch(request, supervisors) if stall_s == seconds(Workload.stall_time) else None
+    is_default = stall_s == seconds(Workload.stall_time)
+    watch = hang_watch.HangWatch(folder, supervisors) if is_default else None
     ending, quiet_s, has_dumped = "exited", 0.0, False
     while child.is_running():
         with suppress(subprocess.TimeoutExpired):
@@ -186,7 +184,7 @@ def _follow(
             supervisors.ask("dump")
         elif not child.signals:
             quiet_s = progress.quiet_seconds()
-        if child.is_running() and (quiet_s > stall_s or (frozen and frozen.is_frozen(quiet_s))):
+        if child.is_running() and (quiet_s > stall_s or (watch and watch.hangs(quiet_s))):
             tell(
                 f"leverbook: no rank has stepped or printed for {quiet_s:.0f} s, so the job is "
                 "being ended. If it was at work, allow for that with --stall-time."
@@ -199,47 +197,12 @@ def _follow(
     if child.signals and child.exit_code:
         ending = "cancelled" if child.was_interrupted else "signalled"
         # Most who interrupt a job that has long been quiet want to know what it waits for.
-        if child.was_interrupted and quiet_s > max(20.0, FROZEN_STEPS * _longest_step_s(request)):
+        usual_s = hang_watch.HANG_STEPS * hang_watch.longest_step_s(folder)
+        if child.was_interrupted and quiet_s > max(20.0, usual_s):
             ending = "stalled"
     if ending != "exited":
         supervisors.ask("kill")
     return ending, quiet_s
-
-
-class _FrozenWatch:
-    """Tell ranks that hang from ranks that evaluate, compile or save without a word."""
-
-    def __init__(self, request: Request, supervisors: Supervisors) -> None:
-        self._request, self._supervisors = request, supervisors
-        self._counts: dict[str, int] = {}
-        self._looked_at = self._active_at = 0.0
-
-    def is_frozen(self, quiet_s: float) -> bool:
-        if quiet_s < self._looked_at:
-            self._counts, self._looked_at = {}, 0.0
-        if quiet_s - self._looked_at < FROZEN_SECONDS / 8:
-            return False
-        self._looked_at = quiet_s
-        if len(list(Path(self._request.folder).glob("dumps/process-rank-*.json"))) < 2:
-            return False
-        counts = self._supervisors.activity()
-        if not counts or not self._counts or counts["waiting_for_disk"]:
-            is_active = True
-        else:
-            is_active = any(abs(counts[k] - self._counts[k]) > n for k, n in _BACKGROUND.items())
-        if is_active:
-            self._counts, self._active_at = counts, quiet_s
-        frozen_s = quiet_s - self._active_at
-        return frozen_s >= FROZEN_SECONDS and (
-            frozen_s >= FROZEN_STEPS * _longest_step_s(self._request)
-        )
-
-
-def _longest_step_s(request: Request) -> float:
-    """Of the later half of the steps, since the first ones compile and profile."""
-    journals = read_run(request.folder).journals
-    later = (journal.ends[len(journal.ends) // 2 :] for journal in journals)
-    return max((end - start for ends in later for start, end in pairwise(ends)), default=0.0)
 
 
 def _state_after_signal(run: Run) -> str:

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import msgspec
+
 from leverbook.errors import InputError
 from leverbook.files import read_stored, write_json, write_text
 from leverbook.jobs import preflight, slurm
 from leverbook.jobs.backends import Job, back_end
 from leverbook.jobs.failures import EXCERPT_LINES, by_state, tail
-from leverbook.jobs.script import JobSpec, render_script, sbatch_flags, stage_code
+from leverbook.jobs.script import JobSpec, is_staged, render_script, sbatch_flags, stage_code
 from leverbook.jobs.slurm import GONE, UNKNOWN, JobStatus
 from leverbook.onnode.records import public_script
 from leverbook.runs import Failure
@@ -43,6 +45,16 @@ class AllocationError(Exception):
         self.failure, self.status = failure, status
 
 
+class _Stored(msgspec.Struct):
+    jobs: list[Job]
+    bad_nodes: dict[str, str]
+    replacements: int
+
+
+def _as_path(_kind: type, text: str) -> Path:
+    return Path(text)
+
+
 class JobMonitor:
     def __init__(self, spec: JobSpec, folder: Path, tell: Callable[[str], object]) -> None:
         self.spec, self.folder, self.tell = spec, folder, tell
@@ -50,10 +62,28 @@ class JobMonitor:
         self.jobs: list[Job] = []
         self.bad_nodes: dict[str, str] = {}
         self._replacements = 0
-        if (folder / "allocation.json").exists():
-            stored = read_stored(folder / "allocation.json", FORMAT)
-            self.bad_nodes, self._replacements = stored["bad_nodes"], stored["replacements"]
-            self.jobs = [Job(**job | {"folder": folder / job["folder"]}) for job in stored["jobs"]]
+        self._may_be_outdated = (folder / "allocation.json").exists()
+        if self._may_be_outdated:
+            self._load(folder / "allocation.json")
+
+    def _load(self, path: Path) -> None:
+        try:
+            stored = msgspec.convert(read_stored(path, FORMAT), _Stored, dec_hook=_as_path)
+            self.jobs = [replace(job, folder=self.folder / job.folder) for job in stored.jobs]
+        except msgspec.ValidationError as error:
+            raise InputError(
+                f"{path}: is damaged ({error}); cancel its job if that still runs, and remove it."
+            ) from None
+        self.bad_nodes, self._replacements = stored.bad_nodes, stored.replacements
+
+    def retire_outdated(self) -> None:
+        """Let a job that another release started finish its queue and end: it may misread ours."""
+        is_outdated = self._may_be_outdated and not is_staged(self.folder / "code")
+        self._may_be_outdated = False
+        if is_outdated and self.jobs and not self.job.state:
+            self._watch(lambda: not any(self.folder.glob("queue/*")))
+            if not self.status().has_ended:
+                self.end("release")
 
     def save(self) -> None:
         jobs = [asdict(job) | {"folder": job.folder.name} for job in self.jobs]
@@ -88,6 +118,7 @@ class JobMonitor:
 
     def ensure(self) -> None:
         """Make sure that there is a job that can take new work."""
+        self.retire_outdated()
         if self.jobs and not self.job.state and not (self.has("release") or self.has("cancel")):
             status = self.status()
             if not (

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from leverbook.files import decode_text
+from leverbook.onnode.request import TORCHRUN
 
 Scope = Literal["rank", "node", "job"]
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_SCRIPTS = 16
-TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 # How many ranks one start of each launcher accounts for: a node's, or the whole job's.
 _LAUNCHERS: dict[str, Scope] = {
     **dict.fromkeys([*TORCHRUN, "accelerate", "accelerate.commands.launch"], "node"),

@@ -187,11 +187,11 @@ class NodeProbe:
             count = self._chosen if isinstance(self._chosen, int) else len(named)
             site = replace(self._site, nodelist=named, exclude=[] if named else self._site.exclude)
             # An earlier probe's job folder would be taken for one to resume.
-            shutil.rmtree(self._folder / "survey-job", ignore_errors=True)
+            shutil.rmtree(self._folder / "probe-job", ignore_errors=True)
             job = allocate(
                 Workload(command="true", nodes=count),
                 site,
-                self._folder / "survey-job",
+                self._folder / "probe-job",
                 time_s=JOB_SECONDS,
                 probe=False,
                 tell=self._tell,

@@ -32,10 +32,17 @@ def scaled_workloads(
     counts = sorted(set(nodes))
     if not counts or counts[0] < 1:
         raise InputError(f"--nodes is {counts}; give counts of 1 or more, as in 1,2,4.")
-    if not (workload.samples_per_step or "<samples_per_s>" in (workload.log_pattern or "")):
+    counts_nothing = workload.log_pattern and "<samples_per_s>" not in workload.log_pattern
+    if counts_nothing and not workload.samples_per_step:
         raise InputError(
             f"{workload.path}: has no 'samples_per_step', so node counts cannot be compared; "
             "add how many samples each rank takes in a step."
+        )
+    may_spread = "job" in workload.launcher_scopes or "{nodes}" in str(workload.command)
+    if workload.started_per == "job" and not may_spread and len(counts) > 1:
+        raise InputError(
+            f"{workload.path}: `once_per: job` starts the command on one node, however many there "
+            "are; remove that line, and any count of nodes or ranks from the command."
         )
     if workload.changed(nodes=counts[-1]).started_per == "rank":
         # The smallest run must take the same path through the script as the others.
@@ -58,7 +65,10 @@ def scaled_workloads(
 
 
 def scaling_table(runs: Sequence[Run]) -> pd.DataFrame:
-    """Return a row for each run. Efficiency is throughput per node, over the smallest run's."""
+    """Return a row for each run. Efficiency is throughput per node, over the smallest run's.
+
+    A run whose ranks did not grow in step with its nodes has none.
+    """
     import pandas as pd
 
     rows = []
@@ -69,16 +79,23 @@ def scaling_table(runs: Sequence[Run]) -> pd.DataFrame:
         rows.append((*sizes, run.state, run.samples_per_step, *figures))
     table = pd.DataFrame(rows, columns=_COLUMNS).sort_values("nodes", ignore_index=True)
     table = table.astype(dict.fromkeys(_COLUMNS[3:], float))
-    per_node = table["samples_per_s"] / table["nodes"]
-    base = per_node.dropna().iloc[0] if per_node.notna().any() else float("nan")
+    ranks_per_node = (table["ranks"] / table["nodes"]).where(table["samples_per_s"].notna())
+    is_alike = ranks_per_node == ranks_per_node.bfill().iloc[0]
+    per_node = (table["samples_per_s"] / table["nodes"]).where(is_alike)
+    base = per_node.bfill().iloc[0]
     return table.assign(ideal_samples_per_s=base * table["nodes"], efficiency=per_node / base)
 
 
 def scaling_kind(table: pd.DataFrame) -> Literal["weak", "strong", "mixed"] | None:
     """Weak keeps each rank's work in a step, strong keeps the whole job's. None if unknown."""
-    totals = table["samples_per_step"]
-    if totals.isna().any() or table["ranks"].nunique() < 2:
+    known = table.dropna(subset="samples_per_step")
+    if known["ranks"].nunique() < 2:
         return None
-    if (totals / table["ranks"]).round(6).nunique() == 1:
+
+    def is_steady(counts: pd.Series) -> bool:
+        # Counted samples differ a little, with the short batch that ends an epoch.
+        return bool(counts.max() <= 1.1 * counts.min())
+
+    if is_steady(known["samples_per_step"] / known["ranks"]):
         return "weak"
-    return "strong" if totals.round(6).nunique() == 1 else "mixed"
+    return "strong" if is_steady(known["samples_per_step"]) else "mixed"

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -132,13 +132,21 @@ def _mount_checks(spec: JobSpec, folder: Path) -> list[tuple[str, str]]:
 
 def stage_code(folder: Path) -> None:
     """Copy `onnode` to where the nodes and the container see it, so they need nothing installed."""
-    package = folder / "leverbook_onnode"
-    package.mkdir(parents=True, exist_ok=True)
+    for source, copy in _code_files(folder):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+
+
+def is_staged(folder: Path) -> bool:
+    """Whether `folder` holds this release's code."""
+    pairs = _code_files(folder)
+    return all(copy.exists() and copy.read_bytes() == ours.read_bytes() for ours, copy in pairs)
+
+
+def _code_files(folder: Path) -> Iterator[tuple[Path, Path]]:
     top_level = {"entry.py": "__main__.py", "customize.py": "sitecustomize.py"}
     root = Path(onnode.__file__).parent
     for source in root.rglob("*.py"):
-        relative = source.relative_to(root)
-        name = top_level.get(str(relative))
-        (package / relative).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, folder / name if name else package / relative)
-    shutil.copyfile(shipped("templates", BASH_STARTUP), folder / BASH_STARTUP)
+        relative = str(source.relative_to(root))
+        yield source, folder / top_level.get(relative, f"leverbook_onnode/{relative}")
+    yield shipped("templates", BASH_STARTUP), folder / BASH_STARTUP

@@ -67,9 +67,9 @@ class Supervisors:
     def ask(self, order: str) -> list[Any]:
         return self._tasks.ask(order, ANSWER_SECONDS)
 
-    def activity(self) -> dict[str, int]:
-        """Return the sums of the nodes' counters, or nothing if part of the job is out of sight."""
-        answers, total = self.ask("activity"), Counter[str]()
+    def sum_of(self, order: str) -> dict[str, int]:
+        """Return the sums of the nodes' answers, or nothing if part of the job is out of sight."""
+        answers, total = self.ask(order), Counter[str]()
         for answer in answers:
             total.update(answer)
         return dict(total) if len(answers) >= len(self._hosts) else {}

@@ -21,6 +21,7 @@ from leverbook.text import placeholders
 from leverbook.text.durations import check_duration
 
 FORMAT = 1
+MAX_RANKS = 1_000_000
 _SHELL_OPERATORS = ("&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>")
 # Keys that the first release lacked. At their defaults they stay out of a run's digest.
 _LATER_KEYS = {"directory", "once_per", "step", "search", "memory_history", "tool", "runtime"}
@@ -240,6 +241,11 @@ def check_workload(workload: Workload) -> None:
     ]:
         if value is not None and value < least:
             raise InputError(f"{source}: '{key}' must be at least {least}, not {value}; raise it.")
+    if workload.ranks > MAX_RANKS:
+        raise InputError(
+            f"{source}: asks for {workload.ranks:,} ranks, and at most {MAX_RANKS:,} can be "
+            "followed; check 'nodes' and 'ranks_per_node'."
+        )
     if "run_dir" in workload.settings:
         raise InputError(f"{source}: 'settings.run_dir' is filled in for each run; remove it.")
     for name, text in workload.settings.items():

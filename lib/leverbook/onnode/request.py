@@ -8,6 +8,8 @@ from typing import Any
 
 from .records import read_json
 
+TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+
 
 @dataclass(frozen=True)
 class Sidecar:
@@ -84,8 +86,11 @@ class Request:
 
 def read_request(path: str) -> Request:
     stored: dict[str, Any] = read_json(path)
-    # The first release, whose queue may still be waiting, had another word for sidecars.
-    sidecars = stored.pop("companions", None) or stored.get("sidecars", [])
-    stored["sidecars"] = [Sidecar(**sidecar) for sidecar in sidecars]
+    if "companions" in stored:
+        # The first release queued it. That started ranks, or else one torchrun on each node.
+        stored["sidecars"] = stored.pop("companions")
+        names = {os.path.basename(word) for word in stored["argv"][:4]}
+        stored["once_per"] = "node" if names & TORCHRUN else "rank"
+    stored["sidecars"] = [Sidecar(**sidecar) for sidecar in stored.get("sidecars", [])]
     stored["container"] = stored["container"] and ContainerCall(**stored["container"])
     return Request(**stored)

@@ -10,8 +10,9 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
+from . import activity
 from .dumps import ask_for_dumps
 from .records import STACK_SIGNAL, host_name
 from .request import Request, Sidecar, read_request
@@ -40,7 +41,7 @@ class RunningSidecar:
         for argv in self._spec.before:
             code = self._run(argv)
             if code and self._spec.required:
-                cause = "refused" if code == REFUSAL else "companion"
+                cause = "refused" if code == REFUSAL else "sidecar"
                 report(failure=cause, name=self._spec.name, detail=self._last_line())
                 return False
             if code:
@@ -116,18 +117,8 @@ def _shares_host_name(pid: int, env: dict[str, str]) -> bool:
     )
 
 
-def activity(folder: str) -> dict[str, int]:
-    """Return counts that grow while the run's processes do anything but wait or spin."""
-    totals = {"bytes": 0, "page_faults": 0, "waiting_for_disk": 0}
-    for pid, _ in _rank_processes(folder):
-        with contextlib.suppress(OSError):
-            with open(f"/proc/{pid}/stat") as file:
-                stat = file.read().rpartition(") ")[2].split()
-            totals["waiting_for_disk"] += stat[0] == "D"
-            totals["page_faults"] += sum(map(int, stat[7:11]))
-            with open(f"/proc/{pid}/io") as file:
-                totals["bytes"] += sum(int(line.split()[1]) for line in file if "char" in line)
-    return totals
+def _pids(folder: str) -> list[int]:
+    return [pid for pid, _ in _rank_processes(folder)]
 
 
 def dump_stacks(folder: str) -> None:
@@ -141,7 +132,7 @@ def dump_stacks(folder: str) -> None:
                 os.kill(pid, STACK_SIGNAL)
                 time.sleep(0.1)
     with contextlib.suppress(OSError):
-        ask_for_dumps(folder, [pid for pid, _ in _rank_processes(folder)])
+        ask_for_dumps(folder, _pids(folder))
 
 
 def _prepare_scratch(request: Request, scratch: str) -> None:
@@ -157,12 +148,17 @@ def _leave(*_: Any) -> None:
 
 
 def kill_processes(folder: str) -> None:
-    for pid, _ in _rank_processes(folder):
+    for pid in _pids(folder):
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
 
 
-_ORDERS = {"dump": dump_stacks, "activity": activity, "kill": kill_processes}
+_ORDERS: dict[str, Callable[[str], object]] = {
+    "dump": dump_stacks,
+    "counters": lambda folder: activity.counters(_pids(folder)),
+    "positions": lambda folder: activity.positions(folder, _pids(folder)),
+    "kill": kill_processes,
+}
 
 
 def main(request_path: str, leaves_processes: str = "") -> None:

@@ -1,0 +1,53 @@
+"""Signs of life in a job that neither steps nor prints, read from outside its processes."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import pickle
+import zlib
+from typing import Sequence
+
+from .dumps import DUMPS, ask_for_dumps
+from .records import host_name
+
+
+def counters(pids: Sequence[int]) -> dict[str, int]:
+    """Return counts that grow while the processes read, write or touch new memory."""
+    totals = {"bytes": 0, "page_faults": 0, "waiting_for_disk": 0}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            with open(f"/proc/{pid}/stat") as file:
+                stat = file.read().rpartition(") ")[2].split()
+            totals["waiting_for_disk"] += stat[0] == "D"
+            totals["page_faults"] += sum(map(int, stat[7:11]))
+            with open(f"/proc/{pid}/io") as file:
+                totals["bytes"] += sum(int(line.split()[1]) for line in file if "char" in line)
+    return totals
+
+
+def positions(folder: str, pids: Sequence[int]) -> dict[str, int]:
+    """Return a checksum of each rank's functions and last collective, and how many ranks wait.
+
+    Work on a GPU moves none of the counters, but it does move these.
+    """
+    totals = {"checksum": 0, "waiting_ranks": 0}
+    with contextlib.suppress(OSError):
+        ask_for_dumps(folder, pids)
+    for path in glob.glob(os.path.join(glob.escape(folder), DUMPS, "collectives-rank-*.pickle")):
+        with contextlib.suppress(OSError):
+            with open(path, "rb") as file:
+                dump = pickle.load(file)
+            about, last = dump["leverbook"], dump["entries"][-1:]
+            if about["reason"] != "asked" or about["host"] != host_name():
+                continue
+            # A post-mortem would take it for the rank's last word.
+            os.remove(path)
+            calls = [(frame["filename"], frame["name"]) for frame in about["stack"]]
+            state = about["rank"], calls, [entry["time_created_ns"] for entry in last]
+            totals["checksum"] += zlib.crc32(ascii(state).encode())
+            is_pending = any(not entry.get("retired", True) for entry in last)
+            is_inside = any("torch/distributed/distributed_c10d" in file for file, _ in calls)
+            totals["waiting_ranks"] += is_pending or is_inside
+    return totals
