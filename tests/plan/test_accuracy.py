@@ -64,7 +64,7 @@ def test_nine_in_ten_anchored_step_times_are_within_15_per_cent(aleph_alpha, fol
 @pytest.mark.parametrize(
     ("study", "held"),
     [
-        ("maxtext_mi355x", "mbs"),
+        pytest.param("maxtext_mi355x", "mbs", marks=pytest.mark.long),
         pytest.param("primus_validation", "gpus", marks=pytest.mark.long),
         pytest.param("megatron_bridge", "model", marks=[missed, pytest.mark.long]),
         pytest.param("moe_model_zoo", "pp", marks=[missed, pytest.mark.long]),
@@ -74,10 +74,18 @@ def test_experts_and_amd_anchored_and_left_out_of_the_defaults(data, monkeypatch
     monkeypatch.setattr(sys, "path", [str(ROOT / "benchmarks"), *sys.path])
     from bench_plan_defaults import blind_errors, read_runs
 
-    # Of MaxText's batch sizes, three are enough for every run of the tests.
-    query = {"primus_validation": "gpus > 0", "maxtext_mi355x": "mbs in [1, 4, 7]"}
-    errors = blind_errors(read_runs(), study, query.get(study, "experts > 0"), held, "group")
-    assert errors.median() <= 0.08
+    query = "gpus > 0" if study == "primus_validation" else "experts > 0"
+    assert blind_errors(read_runs(), study, query, held, "group").median() <= 0.08
+
+
+def test_more_padding_of_experts_than_any_anchor_had_is_foreseen(data, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "benchmarks"), *sys.path])
+    from bench_plan_accuracy import read_runs
+
+    rows = read_runs().query("group == 'maxtext_mi355x' and status == 'ok'")
+    unseen = rows[rows.capacity_factor > 1.5]
+    projected = project(unseen, rows.drop(unseen.index))
+    assert error(projected.step_time_s, unseen.step_time_s).median() <= 0.08
 
 
 def test_anchored_step_time_under_fsdp(measured):

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -8,30 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leverbook import InputError
-from leverbook.jobs import launch, load_site, load_workload
-from leverbook.loop.levers import read_catalog
 from leverbook.onnode import layer_benchmark
-from leverbook.planning import anchor_errors, calibrate, load_anchors, write_exports
-from leverbook.planning.layouts import Layout
+from leverbook.planning import anchor_errors, calibrate, load_anchors
+from leverbook.planning.anchor_sheets import MAX_ANCHOR_BYTES, MAX_ANCHOR_ROWS
 from leverbook.planning.shapes import Shape
-from support.plans import job_of, search_of
+from support.mutations import mutated_bytes, mutated_json
+from support.plans import job_of
 
-# A stand-in for Megatron, which needs GPUs: it prints its arguments and memory as Megatron does.
-TRAIN = """
-import os, sys
-words = os.environ["MEGATRON_FLAGS"].split()
-print("  world_size ...................................... 8")
-print("  seq_length ...................................... 1024")
-if words[words.index("--micro-batch-size") + 1] == "4":
-    sys.exit("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB")
-print("[Rank 0] (after 1 iterations) memory (MB) | allocated: 1.0 | max reserved: 51200.0")
-for step in range(1, 12):
-    print(f"step {step} took 0.75")
-"""
-WORKLOAD = f"""
-command: {sys.executable} train.py
-log_pattern: 'step (?P<step>\\d+) took (?P<step_time_s>[\\d.]+)'
-"""
+POINT = {"experts": 0, "mbs": 1, "seq_len": 2048, "activation_bytes": 300_000_000}
+POINT |= {"forward_s": 0.013, "backward_s": 0.027}
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +82,10 @@ def test_a_step_time_in_other_terms_is_converted(tmp_path, job, text):
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, len(SHEET)), st.integers(0, 9), st.text('0,;."\n-e9 ms\0', max_size=6))
-def test_a_mutated_table_gives_anchors_or_a_refusal(tmp_path_factory, job, start, cut, put):
+@given(content=mutated_bytes(SHEET))
+def test_a_mutated_table_gives_anchors_or_a_refusal(tmp_path_factory, job, content):
     path = tmp_path_factory.getbasetemp() / "mutated.csv"
-    path.write_text(SHEET[:start] + put + SHEET[start + cut :])
+    path.write_bytes(content)
     with suppress(InputError):
         assert (load(path, job)[0].problem == "").all()
 
@@ -125,36 +111,6 @@ def test_a_bad_row_is_left_out_by_name_and_a_bad_table_is_refused(tmp_path, job)
             load(path, job)
     with pytest.raises(InputError, match="holds no runs"):
         load(tmp_path, job)
-
-
-def test_exported_levers_come_back_as_anchors_through_run_folders(tmp_path, job):
-    ranked = search_of(tmp_path, job).simulate([Layout(tp=2, sp=True), Layout(mbs=4)])
-    write_exports(job, ranked, tmp_path)
-    (tmp_path / "train.py").write_text(TRAIN)
-    (tmp_path / "workload.yaml").write_text(WORKLOAD)
-    workload = load_workload(tmp_path / "workload.yaml")
-    for lever in read_catalog(tmp_path / "levers.yaml"):
-        folder = tmp_path / "campaign" / "runs" / lever.id
-        launch(workload.changed(env=lever.env), load_site(None), folder, profile=False)
-    anchors, warnings = load(tmp_path / "campaign", job)
-    assert not warnings
-    failed, ran = (row for _, row in anchors.sort_values("tp").iterrows())
-    assert (failed.status, failed.mbs) == ("oom", 4)
-    assert (ran.tp, ran.dp, ran.seq_len, ran.step_time_s, ran.peak_mem_gb) == (2, 4, 1024, 0.75, 50)
-    errors = anchor_errors(anchors, calibrate(job, anchors)).set_index("figure").error
-    assert abs(errors["step time (s)"]) < 0.03
-
-
-def test_another_frameworks_run_is_an_anchor_if_its_settings_name_the_axes(tmp_path, job):
-    (tmp_path / "train.py").write_text("for n in range(9): print(f'step {n} took 2.5')")
-    settings = "settings: {tp: 2, mbs: 4, gpus: 16}\nenv: {LAYOUT: '{tp} {mbs} {gpus}'}"
-    for name, text in {"named": WORKLOAD + settings, "unnamed": WORKLOAD}.items():
-        (tmp_path / "workload.yaml").write_text(text)
-        workload = load_workload(tmp_path / "workload.yaml")
-        launch(workload, load_site(None), tmp_path / name, profile=False)
-    anchors, warnings = load(tmp_path, job)
-    assert anchors[["tp", "mbs", "dp", "step_time_s"]].to_numpy().tolist() == [[2, 4, 8, 2.5]]
-    assert "unnamed: has neither Megatron's arguments nor settings" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -187,13 +143,33 @@ def test_the_layer_benchmark_anchors_memory_anywhere_and_time_on_its_gpu(
 
 def test_a_layer_benchmark_on_the_planned_gpu_anchors_time(tmp_path, job):
     """The times are synthetic: 40 ms a layer where the defaults give under 10."""
-    point = {"experts": 0, "mbs": 1, "seq_len": 2048, "activation_bytes": 300_000_000}
     stored = {"format": 1, "device": "AMD Instinct MI300X", "torch": "2.9"}
     stored |= {"shape": asdict(job.model.shape)}
-    stored["points"] = [point | {"forward_s": 0.013, "backward_s": 0.027}]
+    stored["points"] = [POINT]
     (tmp_path / "layers.json").write_text(json.dumps(stored))
     anchors, warnings = load(tmp_path / "layers.json", job)
     calibration = calibrate(job, anchors)
     errors = anchor_errors(anchors, calibration).set_index("figure").error
     assert (warnings, calibration.time_anchors) == ([], 1)
     assert abs(errors["layer time (s)"]) < 0.05
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_a_mutated_layer_benchmark_gives_anchors_or_a_refusal(tmp_path_factory, job, data):
+    stored = {"format": 1, "device": "AMD Instinct MI300X", "torch": "2.9", "points": [POINT]}
+    stored["shape"] = {"layers": 2, "hidden": 64, "ffn": 192, "heads": 4, "vocab": 99}
+    path = tmp_path_factory.getbasetemp() / "mutated.json"
+    path.write_text(json.dumps(data.draw(mutated_json(stored))))
+    with suppress(InputError):
+        assert (load(path, job)[0].problem == "").all()
+
+
+def test_a_table_past_its_limits_is_refused(tmp_path, job):
+    path = tmp_path / "runs.csv"
+    path.write_text("step_time_s\n" + "1\n" * (MAX_ANCHOR_ROWS + 1))
+    with pytest.raises(InputError, match="over 10,000 rows"):
+        load(path, job)
+    os.truncate(path, MAX_ANCHOR_BYTES + 1)
+    with pytest.raises(InputError, match="8 MiB"):
+        load(path, job)

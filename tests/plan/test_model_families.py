@@ -6,14 +6,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leverbook import InputError
 from leverbook.planning import define_job, families, load_cluster, load_model
 from leverbook.planning.layouts import Layout
+from leverbook.planning.models import MAX_MODEL_BYTES
 from leverbook.planning.run_arrays import chunk_contents
 from support import transformers_oracle as oracle
+from support.mutations import mutated_json
 from support.plans import job_of, search_of
 
 REPORTED = """arcee_plain_relu2 bitnet_gated_relu2 chunked_attention exaone_letter_pattern
@@ -142,8 +145,6 @@ ODD_VALUES = st.sampled_from([None, 0, -1, 1, 3, 10**30, 0.5, True, "", "auto", 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from([*REPRESENTATIVE.split(), "recurrent_gemma", "megatron"]), st.data())
 def test_a_mutated_model_file_gives_a_shape_or_a_refusal(tmp_path_factory, family, data):
-    import yaml
-
     content = {"model_type": family, **families.family_defaults().get(family, {})}
     content |= {"hybrid_override_pattern": "M*E-"} if family == "nemotron_h" else {}
     content = yaml.safe_load(QWEN35) | {"micro_batch_size": 1} if family == "megatron" else content
@@ -154,3 +155,26 @@ def test_a_mutated_model_file_gives_a_shape_or_a_refusal(tmp_path_factory, famil
     except InputError:
         return
     assert model.shape.parameters > 0
+
+
+CLUSTER = {"gpu": "MI300X", "gpus_per_node": 4, "topology": "mesh", "link_gb_per_s": 64}
+CLUSTER |= {"nics_per_node": 2, "nic_gb_per_s": 25, "memory_gb": 192, "format": 1}
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(content=mutated_json(CLUSTER))
+def test_a_mutated_cluster_file_gives_positive_rates_or_a_refusal(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "cluster.yaml"
+    path.write_text(yaml.safe_dump(content))
+    try:
+        figures = load_cluster(None, path).columns()
+    except InputError:
+        return
+    assert min(figures[name] for name in ("link_rate", "nic_rate", "gpu_mem_gb")) > 0
+
+
+def test_weights_given_in_place_of_a_config_are_refused_by_their_size(tmp_path):
+    (path := tmp_path / "model.safetensors").touch()
+    os.truncate(path, MAX_MODEL_BYTES + 1)
+    with pytest.raises(InputError, match="16 MiB"):
+        load_model(str(path))

@@ -20,6 +20,8 @@ from leverbook.runs import Run, is_run, read_run
 # A script's model is taken for the planned one if their parameter counts are this close.
 SAME_MODEL = 0.02
 _MAX_RESERVED_MIB = re.compile(r"\| max reserved: (\d+(?:\.\d+)?)")
+# Other scripts have a --micro-batch-size too, and train some other model.
+_ONLY_MEGATRON = {*megatron.DEGREES.values(), "max_position_embeddings"} - {"micro_batch_size"}
 _HALF_PRECISION = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -58,7 +60,7 @@ def _run_row(run: Run, job: Job, warnings: list[str]) -> dict[str, Any]:
             lines.seek(0)
             reserved_mib += [float(m[1]) for m in map(_MAX_RESERVED_MIB.search, lines) if m]
     given = megatron.Arguments(values, str(run.folder))
-    if given.get("micro_batch_size", int):
+    if given.get("micro_batch_size", int) and not _ONLY_MEGATRON.isdisjoint(values):
         row = _megatron_row(given, job)
     elif "mbs" in workload.settings:
         row = job.like({k: v for k, v in workload.settings.items() if k in COLUMNS})
@@ -108,17 +110,21 @@ def _data_parallel_row(
     batch, count = facts.get("input_shape") or [], seen.get("parameters")
     if len(batch) != 2 or not count or not run.samples_per_step:
         raise unreadable("no batches of tokens were seen")
-    if world > 1 and (facts.get("replicas") != world or not (seen["ddp"] or seen["fsdp"])):
+    is_fsdp = seen.get("fsdp")
+    if world > 1 and (facts.get("replicas") != world or not (seen.get("ddp") or is_fsdp)):
         raise unreadable("it uses more than DDP or FSDP")
     # The first FSDP shows a rank only its own shard.
-    counts, planned = [count, count * (world if seen["fsdp"] else 1)], job.model.shape.parameters
+    counts, planned = [count, count * (world if is_fsdp else 1)], job.model.shape.parameters
     if all(abs(count / planned - 1) > SAME_MODEL for count in counts):
         raise unreadable(f"its model has {count:,} parameters, not the planned {planned:,}")
     precision = _HALF_PRECISION.get(seen.get("autocast") or seen.get("dtype") or "")
-    if not precision and not seen["fsdp"]:
+    if not precision and not is_fsdp:
         raise unreadable("it does not train in 16 bits")
-    row = {"framework": "pytorch", "tp": 1, "pp": 1, "zero": 3 if seen["fsdp"] else 0}
-    row |= {"mbs": batch[0], "seq_len": batch[1], "gbs": round(run.samples_per_step)}
+    row = {"framework": "pytorch", "tp": 1, "pp": 1, "zero": 3 if is_fsdp else 0}
+    # Batches that are padded to their longest sequence differ, so the first is no guide.
+    timed = run.sample_count
+    length = round(timed.tokens / timed.samples) if timed and timed.tokens else batch[1]
+    row |= {"mbs": batch[0], "seq_len": length, "gbs": round(run.samples_per_step)}
     row["kernel"] = "torch" if seen.get("attention") == "eager" else "flash2"
     if (checkpoints := flags.get("gradient_checkpointing", bool)) is not None:
         row["recompute"] = "full" if checkpoints else "none"

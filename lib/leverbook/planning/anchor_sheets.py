@@ -119,7 +119,9 @@ def _is_measurement(heading: str) -> bool:
 def _columns(path: Path, header: list[str]) -> dict[str, tuple[int, float]]:
     columns: dict[str, tuple[int, float]] = {}
     for place, heading in enumerate(header):
-        if column := _column(heading):
+        # In a copy of a plan's own table, this is the estimate and no measurement.
+        is_estimate = heading == "memory_gb" and "memory_high_gb" in header
+        if not is_estimate and (column := _column(heading)):
             name, scale = column
             if name in columns:
                 raise InputError(

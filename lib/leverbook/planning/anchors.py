@@ -116,9 +116,11 @@ def calibrate(job: Job, anchors: pd.DataFrame | None) -> Calibration:
     return Calibration() if anchors is None else calibrate_on(anchors, job.cluster.gpu, FRAMEWORK)
 
 
-def anchor_errors(anchors: pd.DataFrame, calibration: Calibration) -> pd.DataFrame:
-    """Set each measured figure beside the calibrated model's."""
+def anchor_errors(anchors: pd.DataFrame | None, calibration: Calibration) -> pd.DataFrame:
+    """Set each measured figure beside the calibrated model's; empty without anchors."""
     rows: list[tuple[str, str, float, float]] = []
+    if anchors is None:
+        return pd.DataFrame(columns=["source", "figure", "measured", "projected", "error"])
     for column, label in _LABELS.items():
         known = anchors[anchors[column].notna()]
         if column == "layer_s":

@@ -73,7 +73,9 @@ def write_exports(job: Job, layouts: pd.DataFrame, folder: Path) -> dict[str, st
     for number, (_, row) in enumerate(layouts.iterrows(), 1):
         words, settings = megatron_flags(job, row), primus_overrides(job, row)
         title = f"# {number}. {row.layout}\n"
-        title += "".join(f"# Run with {name}={value}\n" for name, value in _variables(row).items())
+        title += "".join(
+            f"# Run with {name}={value}\n" for name, value in required_variables(row).items()
+        )
         flags.append(
             title + (shlex.join(words) if words else "# Megatron-LM does not have this.") + "\n"
         )
@@ -118,7 +120,7 @@ def _is_runnable(row: pd.Series) -> bool:
     )
 
 
-def _variables(row: pd.Series) -> dict[str, str]:
+def required_variables(row: pd.Series) -> dict[str, str]:
     """Megatron wants several hardware queues for FSDP, and otherwise one for tp and cp."""
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "8" if row.zero == 3 else "1"}
 
@@ -137,7 +139,7 @@ def _lever(
             MEGATRON_VARIABLE: " ".join(words or ["--needs-primus"]),
             PRIMUS_VARIABLE: " ".join(pairs).replace("|", "\\|"),
             CONFIG_VARIABLE: str(experiment.absolute()),
-            **_variables(row),
+            **required_variables(row),
         },
         "helps": ["communication", "compute"],
         "risk": "medium",

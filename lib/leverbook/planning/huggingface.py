@@ -230,7 +230,9 @@ def _attention_of(c: Config, shape: Shape, layer: int, kind: str) -> Shape:
         return replace(shape, heads=heads[0])
     if c.values.get("per_layer_config"):
         sections = c.get(dict[str, dict], "per_layer_config")
-        section = next((v for k, v in sections.items() if k.zfill(4) == f"{layer:04}"), {})
+        section: dict[str, Any] = next(
+            (v for k, v in sections.items() if k.zfill(4) == f"{layer:04}"), {}
+        )
         own = Config(section, c.source, [])
         width, kv_heads = own.size("head_dim"), own.size("num_key_value_heads")
     elif c.family.startswith("gemma4") and kind == FULL:

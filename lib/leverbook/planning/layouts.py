@@ -47,17 +47,25 @@ def describe(row: Mapping[str, Any]) -> str:
     degrees = [f"{x.upper()} {row[x]}" for x in ("tp", "cp", "pp", "ep", "dp") if row[x] > 1]
     chunks = f" ×{row['vpp']}" if row["schedule"] == "interleaved" else ""
     sharding = ["no sharding", "ZeRO-1", "ZeRO-2", "FSDP"][row["zero"]]
+    chunk = "chunk" if row["vpp"] > 1 else "stage"
+    kind, _, count = row["recompute"].partition(":")
+    each = f" of each {chunk}" if row["pp"] > 1 else ""
+    recompute = f"recompute {_layers(int(count))}{each}" if count else f"{kind} recompute"
     options = {
         row["schedule"] + chunks: row["pp"] > 1,
         sharding: row["dp"] * row["cp"] > 1,
         f"micro-batch {row['mbs']}": True,
-        f"recompute {row['recompute']}": row["recompute"] != "none",
+        recompute: kind != "none",
         "no SP": row["tp"] > 1 and not row["sp"],
         "unfused loss": not row["fused_loss"],
-        f"first chunk {row['first_layers']}": row["first_layers"],
-        f"last chunk {row['last_layers']}": row["last_layers"],
+        f"{_layers(row['first_layers'])} in the first {chunk}": row["first_layers"],
+        f"{_layers(row['last_layers'])} in the last {chunk}": row["last_layers"],
     }
     return ", ".join([*degrees, *(text for text, shown in options.items() if shown)])
+
+
+def _layers(count: int) -> str:
+    return "1 layer" if count == 1 else f"{count} layers"
 
 
 @lru_cache(maxsize=4096)

@@ -14,6 +14,8 @@ from leverbook.planning.layouts import Layout
 from leverbook.planning.shapes import Shape
 from leverbook.schema import convert, parse_yaml, suggest
 
+MAX_MODEL_BYTES = 16 * 2**20
+
 
 @dataclass(frozen=True)
 class Model:
@@ -79,7 +81,7 @@ def _letters(name: str) -> str:
 
 
 def _parse(path: Path) -> Any:
-    text = read_text(path)
+    text = read_text(path, MAX_MODEL_BYTES)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return parse_yaml(text, str(path))
     try:

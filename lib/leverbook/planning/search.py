@@ -127,7 +127,7 @@ class Search:
     def schedules(self, row: pd.Series) -> pd.DataFrame:
         """Simulate a layout under each schedule that is legal for it."""
         own, variants = layout_of(row), []
-        for schedule in set(SCHEDULES) - {own.schedule}:
+        for schedule in sorted(set(SCHEDULES) - {own.schedule}):
             vpp = (
                 2
                 if schedule in V_SCHEDULES

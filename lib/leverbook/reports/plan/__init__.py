@@ -8,21 +8,21 @@ from leverbook.reports.plan.charts import (
     timeline_chart,
 )
 from leverbook.reports.plan.words import (
-    against_own,
     describe_job,
     held_back,
     how_far_to_trust,
+    main_points,
     verdict,
     why_it_wins,
 )
 
 __all__ = [
-    "against_own",
     "breakdown_chart",
     "describe_job",
     "frontier_chart",
     "held_back",
     "how_far_to_trust",
+    "main_points",
     "memory_chart",
     "schedule_chart",
     "timeline_chart",

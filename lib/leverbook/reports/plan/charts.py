@@ -70,7 +70,9 @@ def frontier_chart(layouts: pd.DataFrame, winner: pd.Series, limit_gb: float) ->
 
 
 def breakdown_chart(breakdown: pd.DataFrame) -> Any:
-    """Stack the seconds of each layout's step by their cause."""
+    """Stack the seconds of each layout's step by their cause; None without layouts."""
+    if breakdown.empty:
+        return None
     shown = breakdown[breakdown.seconds > 0]
     parts = [part for part in _PART_COLOURS if part in set(shown.part)]
     colours = alt.Scale(domain=parts, range=[_PART_COLOURS[part] for part in parts])

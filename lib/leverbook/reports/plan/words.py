@@ -28,6 +28,7 @@ _ATTENTION = {
     "gqa": "grouped-query attention",
     "mla": "latent attention",
 }
+_MEGATRON_SCHEDULES = ("1f1b", "interleaved")
 # Of a step. A smaller difference is not worth a clause.
 _NOTICEABLE = 0.002
 
@@ -73,6 +74,8 @@ def verdict(job: Job, best: pd.Series, limit_gb: float) -> str:
 
 def why_it_wins(breakdown: pd.DataFrame) -> list[str]:
     """Set the first layout of a breakdown against each of the others."""
+    if breakdown.empty:
+        return []
     seconds = breakdown.pivot(index="part", columns="layout", values="seconds")
     winner, *rivals = breakdown.layout.unique()
     step, sentences = seconds[winner].sum(), []
@@ -99,7 +102,27 @@ def held_back(layouts: pd.DataFrame, capacity_gb: float) -> str:
     )
 
 
-def against_own(own: pd.Series, best: pd.Series) -> str:
+def main_points(
+    job: Job, fitting: pd.DataFrame, own: pd.DataFrame | None, reasons: list[str]
+) -> list[tuple[str, str]]:
+    """List what belongs under the verdict: the job, the saving, the runner-up and the framework."""
+    points = [("Job.", " ".join(describe_job(job)[:2]))]
+    if fitting.empty:
+        return points
+    best, usual = fitting.iloc[0], fitting[fitting.schedule.isin(_MEGATRON_SCHEDULES)]
+    if own is not None:
+        points.append(("Your layout.", _against_own(own.iloc[0], best)))
+    points += [("Next best.", reason) for reason in reasons[:1]]
+    if best.schedule not in _MEGATRON_SCHEDULES:
+        said = f"Primus has the {best.schedule} schedule, and Megatron-LM does not."
+        for other in usual.head(1).itertuples():
+            seconds = format_number(other.step_time_s)
+            said += f" With Megatron-LM, use “{other.layout}”, at {seconds} s a step."
+        points.append(("Framework.", said))
+    return points
+
+
+def _against_own(own: pd.Series, best: pd.Series) -> str:
     """Say what changing from the model file's own layout to the best would save."""
     saving = own.step_time_s - best.step_time_s
     outcome = (
