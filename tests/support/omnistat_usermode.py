@@ -2,7 +2,8 @@
 
 Like the real one it reads the config, starts a job step, exits 0 when a node has no exporter, and
 pushes to the database only when stopped. SILENT_HOST and SILENT_COUNTER deliver nothing, and
-CLOCK_AHEAD_S shifts the samples.
+CLOCK_AHEAD_S shifts the samples. With EXPORTER_ERROR no exporter starts, and it is logged.
+Exporters run on every node of the allocation, so SPARE_HOST delivers though the job leaves it idle.
 """
 
 import argparse
@@ -43,6 +44,10 @@ if arguments.startexporters:
         hosts = subprocess.run(
             step, check=True, capture_output=True, text=True, timeout=35
         ).stdout.split()
+    hosts += os.environ.get("SPARE_HOST", "").split()
+    if error := os.environ.get("EXPORTER_ERROR"):
+        hosts = []
+        Path("exporter.log").write_text(f"Reading runtime-config\n{error}\n")
     job = arguments.localjob or os.environ["SLURM_JOB_ID"]
     state = {"hosts": hosts, "job": job, "start_s": time.time(), "interval_s": arguments.interval}
     job_file.write_text(json.dumps(state))

@@ -11,7 +11,9 @@ import httpx
 import numpy as np
 import pytest
 
-from leverbook.telemetry import read_telemetry
+from leverbook import diagnosis, recheck, traces
+from leverbook.files import plain
+from leverbook.telemetry import gpu_usage, host_usage, measure_counters, read_telemetry
 from leverbook.telemetry.synthetic import Exported, SyntheticJob, json_lines
 
 START_S = SyntheticJob.start_s
@@ -62,6 +64,24 @@ def export(folder, samples, name="export.jsonl"):
 
 def load(folder, samples, job=None, **options):
     return read_telemetry(export(folder, samples), job, **options)
+
+
+def claims_of(telemetry, recording=None):
+    gpus = gpu_usage(telemetry)
+    tables = gpus, host_usage(telemetry, gpus)
+    return diagnosis.telemetry_claims(
+        *tables, diagnosis.TelemetryLimits(), recording or traces.Recording()
+    )
+
+
+def read_again(telemetry):
+    basis = diagnosis.telemetry_basis(telemetry, measure_counters(telemetry).mode)
+    return recheck.SecondReading(plain(basis))
+
+
+def judged(telemetry):
+    again = read_again(telemetry)
+    return [recheck.judge_telemetry(plain(c.record()), again, 0.02) for c in claims_of(telemetry)]
 
 
 def needs(program):

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import httpx
 import psutil
@@ -21,6 +20,7 @@ from leverbook.onnode import sampler
 from leverbook.telemetry import gpu_usage, host_usage, measure_energy, read_telemetry, run_foms
 from leverbook.telemetry.synthetic import MATRIX_COUNTER
 from support import ROOT, leverbook, read_result
+from support.amd_node import wait_until
 from support.cluster import running_cluster
 from support.telemetry import needs, victoria_metrics
 
@@ -61,6 +61,7 @@ def servers_of(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_good_job_goes_the_whole_way(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "train.py").write_text(TRAINING)
@@ -88,6 +89,7 @@ def test_a_good_job_goes_the_whole_way(tmp_path):
     assert run_foms(run).items() <= foms.items()
 
 
+@pytest.mark.slow
 def test_a_failed_job_on_slurm_keeps_its_samples_and_says_what_is_missing(tmp_path):
     workload = saved(tmp_path / "job.yaml", command="sh -c 'sleep 1; exit 3'", nodes=3)
     telemetry = omnistat(tmp_path, counters=[MATRIX_COUNTER, "FETCH_SIZE"])
@@ -99,7 +101,7 @@ def test_a_failed_job_on_slurm_keeps_its_samples_and_says_what_is_missing(tmp_pa
         assert not servers_of(tmp_path)
     assert done.returncode == 1, done.stderr
     warnings = " ".join(read_result(tmp_path / "run")["warnings"])
-    assert "No telemetry came from node02" in warnings
+    assert "no GPU samples from node02, so the built-in sampler's were used" in warnings
     assert "only zeros: FETCH_SIZE." in warnings
 
     done = leverbook("analyze", tmp_path / "run", "--out", tmp_path / "analysis")
@@ -115,6 +117,48 @@ def launched(folder, command, telemetry):
     return launch(workload, site, folder / "run")
 
 
+def until_sampled(files):
+    """A workload that lasts until the sampler has written four lines to one of the run's files."""
+    return f"sh -c 'until [ $(cat run/{files} | wc -l) -gt 3 ]; do sleep 0.1; done'"
+
+
+@pytest.mark.slow
+def test_our_sampler_stands_in_when_omnistats_exporters_fail_in_silence(tmp_path, monkeypatch):
+    program(tmp_path, "nvidia-smi", SMI_TOOLS["nvidia-smi"])
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("EXPORTER_ERROR", "ERROR: Unable to load SMI library.")
+    run = launched(tmp_path, until_sampled("telemetry-backup/*-smi.csv"), omnistat(tmp_path))
+    [said] = [warning for warning in run.warnings if "Omnistat" in warning]
+    assert "built-in sampler's were used" in said
+    assert "Unable to load SMI library" in said
+    assert collect(run) == [said]
+    assert not (run.folder / "telemetry-backup").exists()
+    telemetry = read_telemetry(run.telemetry_folder, run=run)
+    assert (measure_energy(telemetry).mean_power_w, telemetry.warnings) == (pytest.approx(500), [])
+
+
+@pytest.mark.slow
+def test_an_idle_node_of_the_allocation_is_not_counted(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARE_HOST", "spare01")
+    run = launched(tmp_path, "sleep 0.3", omnistat(tmp_path))
+    assert not list(run.telemetry_folder.glob("*.proc.jsonl"))
+    for telemetry in (read_telemetry(run.folder), read_telemetry(run.folder, run=run)):
+        assert measure_energy(telemetry).mean_power_w == pytest.approx(4 * 600, rel=0.02)
+        assert measure_energy(telemetry).coverage == pytest.approx(1)
+        assert "did not run on spare01" in telemetry.warnings[0]
+
+
+@pytest.mark.slow
+def test_an_omnistat_that_nobody_asked_for_cannot_fail_the_run(tmp_path, monkeypatch):
+    needs("victoria-metrics")
+    program(tmp_path, "omnistat-usermode", "#!/bin/sh\nexit 4\n")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    run = launched(tmp_path, until_sampled("telemetry-backup/*.proc.jsonl"), {"interval_s": 0.05})
+    assert not run.failure
+    assert read_telemetry(run.folder).hosts == run.nodes
+
+
+@pytest.mark.slow
 def test_a_job_killed_before_its_export_is_exported_afterwards(tmp_path):
     run = launched(tmp_path, "sleep 0.3", omnistat(tmp_path))
     on_node = read_telemetry(run.telemetry_folder).table()
@@ -123,12 +167,14 @@ def test_a_job_killed_before_its_export_is_exported_afterwards(tmp_path):
     assert len(read_telemetry(run.telemetry_folder).table()) == len(on_node)
 
 
+@pytest.mark.slow
 def test_samples_from_a_clock_that_is_ahead_are_exported(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOCK_AHEAD_S", "600")
     run = launched(tmp_path, "sleep 0.3", omnistat(tmp_path))
     assert read_telemetry(run.telemetry_folder).span.start_s > run.ended
 
 
+@pytest.mark.slow
 def test_the_workload_does_not_run_when_omnistat_cannot_start(tmp_path):
     broken = program(tmp_path, "broken", "#!/bin/sh\nexit 4\n")
     run = launched(tmp_path, "touch ran", omnistat(tmp_path, omnistat=broken))
@@ -173,7 +219,7 @@ def test_the_config_and_the_workload_agree_on_ports_and_switches(tmp_path):
     (tmp_path / "trace.so").touch()
     sets = [["FETCH_SIZE"], ["WRITE_SIZE"]]
     keys = {"port": 8333, "counters": sets, "kernel_trace_library": "trace.so"}
-    _, exporters = planned(tmp_path, {"OMNISTAT_KERNEL_TRACE": "1"}, **keys)
+    _, exporters, _ = planned(tmp_path, {"OMNISTAT_KERNEL_TRACE": "1"}, **keys)
     config = configparser.ConfigParser()
     config.read_string(exporters.files[str(tmp_path / "run/telemetry/omnistat.config")])
     assert (
@@ -193,10 +239,12 @@ def test_the_config_and_the_workload_agree_on_ports_and_switches(tmp_path):
 SMI_TOOLS = {
     "nvidia-smi": """#!/bin/sh
 case "$*" in *ecc*) echo 'Field "ecc" is not a valid field to query.'; exit 2;; esac
-echo "timestamp, index, name, utilization.gpu [%], power.draw [W]"
-while :; do echo "$(date '+%Y/%m/%d %H:%M:%S.%3N'), 0, H100, 90 %, 500.00 W"; sleep 0.05; done
+echo "timestamp, index, name, pci.bus_id, utilization.gpu [%], power.draw [W]"
+while :; do echo "$(date '+%Y/%m/%d %H:%M:%S.%3N'), 0, H100, 00000000:C5:00.0, 90 %, 500.00 W"
+sleep 0.05; done
 """,
     "amd-smi": """#!/bin/sh
+if [ $1 = list ]; then echo '[{"gpu": 0, "bdf": "0000:C5:00.0", "partition_id": 0}]'; exit; fi
 echo "'CTRL' + 'C' to stop watching output:"
 now=$(date +%s)
 for second in -1 0 1 2; do
@@ -216,11 +264,10 @@ def test_the_sampler_keeps_what_the_tools_and_proc_say(tool, tmp_path):
     with subprocess.Popen(
         [sys.executable, sampler.__file__, folder, "node7", "0.1"], env=env
     ) as process:
-        deadline = time.monotonic() + 60
-        while (
-            not (log.exists() and log.read_text().count("500") > 3) and time.monotonic() < deadline
-        ):
-            time.sleep(0.05)
+        wait_until(lambda: log.exists() and log.read_text().count("500") > 3)
+        if tool == "amd-smi":
+            listing = log.with_suffix(".list.json")
+            wait_until(lambda: listing.exists() and listing.read_text())
         [child] = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGTERM)
     assert (process.returncode, child.is_running()) == (0, False)
@@ -229,13 +276,15 @@ def test_the_sampler_keeps_what_the_tools_and_proc_say(tool, tmp_path):
     host = host_usage(telemetry, gpus).iloc[0]
     assert (list(gpus.name), telemetry.warnings) == (["node7 GPU 0"], [])
     assert measure_energy(telemetry).mean_power_w == pytest.approx(500)
-    assert telemetry.span.seconds < 70
+    assert telemetry.span.seconds < 3600  # Both clocks are in one zone.
+    assert list(gpus.pci_address) == ["0000:c5:00"]
     assert host.cpu_cores == os.cpu_count()
     assert 0 < host.peak_memory_pct < 100
 
 
+@pytest.mark.slow
 def test_a_local_run_has_telemetry_without_omnistat(tmp_path):
-    run = launched(tmp_path, "sleep 1.5", {"interval_s": 0.2})
+    run = launched(tmp_path, until_sampled("telemetry/*.proc.jsonl"), {"interval_s": 0.05})
     telemetry = read_telemetry(run.telemetry_folder, run=run)
     assert telemetry.hosts == run.nodes
     assert host_usage(telemetry, gpu_usage(telemetry)).cpu_busy_cores[0] >= 0

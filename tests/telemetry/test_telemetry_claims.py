@@ -1,6 +1,7 @@
 """Telemetry's claims, their second derivation, and their place beside a trace."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,19 @@ from leverbook.telemetry import (
 from leverbook.traces.synthetic import SyntheticJob, write_traces
 from support import leverbook, read_result
 from support.browser import open_report
-from support.telemetry import START_S, changed, export, job, load, silenced, two_jobs, without
+from support.telemetry import (
+    START_S,
+    changed,
+    claims_of,
+    export,
+    job,
+    judged,
+    load,
+    read_again,
+    silenced,
+    two_jobs,
+    without,
+)
 
 GPU = {"instance": "node02", "card": "1"}
 NOISY = job(noise=0.02)
@@ -26,24 +39,6 @@ NOISY = job(noise=0.02)
 
 def throttled(samples, **gpu):
     return changed(samples, lambda t, v: np.where(t >= 60, 0.6 * v, v), "sclk", **(gpu or GPU))
-
-
-def claims_of(telemetry, recording=None):
-    gpus = gpu_usage(telemetry)
-    tables = gpus, host_usage(telemetry, gpus)
-    return diagnosis.telemetry_claims(
-        *tables, diagnosis.TelemetryLimits(), recording or traces.Recording()
-    )
-
-
-def read_again(telemetry):
-    basis = diagnosis.telemetry_basis(telemetry, measure_counters(telemetry).mode)
-    return recheck.SecondReading(plain(basis))
-
-
-def judged(telemetry):
-    again = read_again(telemetry)
-    return [recheck.judge_telemetry(plain(c.record()), again, 0.02) for c in claims_of(telemetry)]
 
 
 STARVED = changed(NOISY, lambda *_: 40, "utilization_percentage")
@@ -181,6 +176,17 @@ def test_what_cannot_be_correlated_is_said(tmp_path):
     assert set(placed.name) == {"node02 GPU 2", "node02 GPU 3"}
 
 
+def test_a_pci_address_outranks_an_index_and_a_guess_is_said(tmp_path):
+    rows = [f"{START_S + t:.0f},{gpu},{100 + gpu}" for t in range(60) for gpu in range(2)]
+    (tmp_path / "node02.amd-smi.csv").write_text("\n".join(["timestamp,gpu,socket_power", *rows]))
+    telemetry, trace = read_telemetry(tmp_path), kernel_trace(tmp_path, KERNELS)
+    by_index = correlated(telemetry, trace)
+    assert set(by_index.table.power_w) == {101}
+    assert "matched to GPUs by index" in by_index.notes[0]
+    by_address = correlated(replace(telemetry, rank_gpus={0: ("node02", "0")}), trace, gpus={0: 1})
+    assert (set(by_address.table.power_w), by_address.notes) == ({100}, [])
+
+
 def test_a_log_in_local_time_is_aligned_with_the_trace(tmp_path):
     rows = [f"2026/01/01 09:00:{second:02d}.000, 1, {second} W" for second in range(60)]
     (tmp_path / "log.csv").write_text("\n".join(["timestamp, index, power.draw [W]", *rows]))
@@ -219,6 +225,7 @@ def test_agreement_and_disagreement_are_stated(late_rank, samples, agrees, words
     assert all(claim.share is None for claim in own)
 
 
+@pytest.mark.slow
 def test_telemetry_alone_gives_a_report_that_names_one_gpu_of_1024(browser, tmp_path):
     odd = '<img src=x onerror="alert(1)">'
     hosts = [odd, *(f"node{number:03d}" for number in range(127))]
@@ -241,6 +248,7 @@ def test_telemetry_alone_gives_a_report_that_names_one_gpu_of_1024(browser, tmp_
     assert page.locator(".lb-chart .mark-line path").count() < 20
 
 
+@pytest.mark.slow
 def test_the_sample_has_telemetry_that_agrees_with_its_traces(tmp_path):
     done = leverbook("analyze", "--out", tmp_path)
     assert done.returncode == 0, done.stderr

@@ -18,6 +18,7 @@ from leverbook.telemetry import (
     Window,
     counter_rates,
     device_name,
+    find_host,
     levels,
     listing,
     short_host,
@@ -28,6 +29,10 @@ from leverbook.traces import Intervals, Summary, bounds, is_kind
 FEWEST_WINDOWS = 3
 MOST_WINDOWS = 200
 _LARGEST_ZONE_S = 14 * 3600
+_JOINED_BY_INDEX = (
+    "Ranks were matched to GPUs by index, and AMD's tools can number GPUs differently from HIP, so "
+    "a rank may be shown with another GPU's readings. `leverbook run` matches them by PCI address."
+)
 
 
 class _Unmatched(Exception):
@@ -62,12 +67,14 @@ def correlate(
         events = rank.load(comm_kernels).gpu
         kernels[rank.rank] = events[~is_kind(events, "transfer")]
         gpu = (gpus or {}).get(rank.rank, events.device.mode()[0])
-        places[rank.rank] = (short_host(rank.host or ""), str(int(gpu)))
+        host = find_host(rank.host or "", telemetry.hosts) or short_host(rank.host or "")
+        places[rank.rank] = telemetry.rank_gpus.get(rank.rank, (host, str(int(gpu))))
     claimed, traced_hosts = Counter(places.values()), len({rank.host for rank in ranks})
     tables, notes = [], list[str]()
     for rank in (rank for rank in ranks if rank.rank in places):
         try:
-            if claimed[places[rank.rank]] > 1 and rank.rank not in (gpus or {}):
+            by_address = rank.rank in telemetry.rank_gpus
+            if claimed[places[rank.rank]] > 1 and not (by_address or rank.rank in (gpus or {})):
                 raise _Unmatched("ranks share one device index, so their GPUs are not known.")
             if kernels[rank.rank].empty:
                 raise _Unmatched("the trace has no kernels.")
@@ -76,6 +83,8 @@ def correlate(
             table = _windows(telemetry, counters, device, kernels[rank.rank], origin_s)
             table.insert(0, "rank", rank.rank)
             tables.append(table)
+            if telemetry.identities[device].smi_order and not by_address:
+                notes.append(_JOINED_BY_INDEX)
         except _Unmatched as reason:
             left_out.setdefault(str(reason), []).append(str(rank.rank))
     notes += [

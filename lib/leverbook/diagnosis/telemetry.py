@@ -56,7 +56,9 @@ def telemetry_basis(telemetry: Telemetry, counter_mode: str | None) -> dict[str,
         "window": list(telemetry.window),
         "clock_offset_s": telemetry.clock_offset_s,
         "counter_mode": counter_mode,
-        "second_dies": sorted(telemetry.second_dies),
+        "hosts": telemetry.hosts,
+        # The stored name is older than partitions, which it lists too.
+        "second_dies": sorted(telemetry.shares_sensor),
     }
 
 
@@ -142,24 +144,24 @@ def _throttling_signs(gpu: Any) -> Iterator[str]:
 
 
 def _hardware_errors(gpus: pd.DataFrame, limits: TelemetryLimits) -> Claim | None:
-    figures = ["uncorrectable_errors", "correctable_errors"]
-    failing = (gpus.uncorrectable_errors > 0) | (
-        gpus.correctable_errors > limits.correctable_errors
-    )
+    figures = ["uncorrectable_errors", "xid_errors", "correctable_errors"]
+    failing = (gpus.uncorrectable_errors > 0) | (gpus.xid_errors > 0)
+    failing |= gpus.correctable_errors > limits.correctable_errors
     rows = gpus[failing].sort_values(figures, ascending=False)
     if rows.empty:
         return None
     finding = f"{listing(list(rows.name))} logged hardware errors during the job."
     if (rows.uncorrectable_errors > 0).any():
         finding += " Some were not corrected, so its results may be wrong."
-    counts = rows.melt("name", figures).query("value > 0")
+    counts = rows.melt("name", ["uncorrectable_errors", "correctable_errors"]).query("value > 0")
     return _claim(
         "hardware_errors",
         rows,
         figures,
         finding,
         "Report the GPU, exclude its node, and check the loss curve before trusting this run.",
-        [f"{name}: {count:,.0f} {kind.replace('_', ' ')}" for name, kind, count in counts.values],
+        [f"{gpu.name}: {gpu.xids}" for gpu in rows.itertuples() if gpu.xids]
+        + [f"{name}: {count:,.0f} {kind.replace('_', ' ')}" for name, kind, count in counts.values],
     )
 
 

@@ -20,8 +20,9 @@ from contextlib import suppress
 from pathlib import Path
 
 FORMAT = 1
+LIST_TIMEOUT_S = 30
 _NVIDIA_FIELDS = (
-    "timestamp,index,name,utilization.gpu,utilization.memory,memory.used,memory.total,"
+    "timestamp,index,name,uuid,pci.bus_id,utilization.gpu,utilization.memory,memory.used,memory.total,"
     "power.draw,clocks.sm,clocks.mem,temperature.gpu"
 )
 _NVIDIA_EXTRAS = (
@@ -36,12 +37,29 @@ def smi_commands(interval_s: float) -> dict[str, list[list[str]]]:
     """Return each tool's commands, the fullest first: one unknown field fails a whole query."""
     nvidia = ["nvidia-smi", "--format=csv", "-lms", str(round(interval_s * 1000))]
     amd = ["amd-smi", "metric", "--usage", "--power", "--clock", "--temperature", "--mem-usage"]
-    amd += ["--csv", "--watch", str(math.ceil(interval_s))]
+    watch = ["--csv", "--watch", str(math.ceil(interval_s))]
     query = f"--query-gpu={_NVIDIA_FIELDS}"
     return {
         "nvidia-smi": [[*nvidia, query + _NVIDIA_EXTRAS], [*nvidia, query]],
-        "amd-smi": [[*amd, "--energy", "--ecc"], amd],
+        "amd-smi": [
+            [*amd, "--energy", "--ecc", *watch],
+            amd + watch,
+            ["amd-smi", "monitor", *watch],
+        ],
     }
+
+
+def save_amd_addresses(path: Path) -> None:
+    """Keep `amd-smi list`: the log has only indices, and they are not those that HIP uses."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        listing = subprocess.run(
+            ["amd-smi", "list", "--json"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            timeout=LIST_TIMEOUT_S,
+            check=False,
+        )
+        path.write_bytes(listing.stdout)
 
 
 class Watch(threading.Thread):
@@ -110,6 +128,9 @@ def main(folder: Path, host: str, interval_s: float) -> None:
     endings = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
     folder.mkdir(parents=True, exist_ok=True)
+    # Many sites leave ROCm's programs off PATH.
+    rocm = os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "bin")
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + rocm
     watches = [
         Watch(commands, folder / f"{host}.{tool}.csv")
         for tool, commands in smi_commands(interval_s).items()
@@ -117,6 +138,10 @@ def main(folder: Path, host: str, interval_s: float) -> None:
     ]
     for watch in watches:
         watch.start()
+    listing = threading.Thread(
+        target=save_amd_addresses, args=[folder / f"{host}.amd-smi.list.json"], daemon=True
+    )
+    listing.start()
     parent, ended = os.getppid(), False
     try:
         with (folder / f"{host}.proc.jsonl").open("w", buffering=1) as file:
@@ -128,6 +153,7 @@ def main(folder: Path, host: str, interval_s: float) -> None:
     finally:
         for watch in watches:
             watch.end()
+        listing.join(1)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import gzip
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -72,9 +73,13 @@ def stop(folder: Path, omnistat: list[str]) -> None:
         samples = _get(port, f"/api/v1/export?{urlencode(everything)}")
         with samples, gzip.open(scratch, "wb", compresslevel=1) as file:
             shutil.copyfileobj(samples, file)
+            is_empty = not file.tell()
     except OSError as error:
         sys.exit(f"The database could not be exported on the node ({error}).")
-    scratch.replace(folder / EXPORT)
+    if is_empty:
+        scratch.unlink()
+    else:
+        scratch.replace(folder / EXPORT)
 
 
 def _wait_for_database(folder: Path) -> tuple[str, str]:
@@ -103,7 +108,11 @@ def _usermode(folder: Path, omnistat: list[str], action: str) -> int:
         sys.exit(f"{omnistat[0]} was not found; set telemetry.omnistat in the site file.")
     command = [*omnistat, "--configfile", str(folder / CONFIG), action]
     # Omnistat starts a job step of its own beside ours, and writes its logs where it stands.
-    return subprocess.call(command, cwd=folder, env={**os.environ, "SLURM_OVERLAP": "1"})
+    env = {**os.environ, "SLURM_OVERLAP": "1"}
+    # AMD's `amdsmi` module finds its library by this variable, and not by Omnistat's config.
+    if rocm := re.search(r"^rocm_path = (.+)", (folder / CONFIG).read_text(), re.MULTILINE):
+        env.setdefault("ROCM_PATH", rocm[1])
+    return subprocess.call(command, cwd=folder, env=env)
 
 
 def _get(port: str, path: str) -> IO[bytes]:

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from leverbook.telemetry.sources import Series, read_series
 
 _Samples = tuple[np.ndarray, np.ndarray]
 _FLOP_PER_MATRIX_COUNT = 512
+# No error, and those that a program causes.
+_HARMLESS_XIDS = (0, 13, 31, 43, 45, 68, 109)
 
 
 class SecondReading:
@@ -29,6 +32,7 @@ class SecondReading:
     def __init__(self, basis: Mapping[str, Any]) -> None:
         self._basis = basis
         self._start_s, self._end_s = basis["window"]
+        self._hosts = set(basis.get("hosts", ()))
         # By metric, device, the name's preference, and part.
         self._pieces: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
         self._marks: dict[str, list[Series]] = defaultdict(list)
@@ -57,6 +61,7 @@ class SecondReading:
             "iowait_pct": lambda: self._of_cores("cpu_iowait_cores", device),
             "io_read_mb_per_s": lambda: self._bytes_per_s("io_read_bytes", device) / 1e6,
             "io_write_mb_per_s": lambda: self._bytes_per_s("io_write_bytes", device) / 1e6,
+            "xid_errors": lambda: self._hardware_xids(device),
         }
         if figure in ways:
             return ways[figure]()
@@ -120,9 +125,25 @@ class SecondReading:
 
     def _is_of_job(self, series: Series) -> bool:
         job = self._basis["job"]
+        if self._hosts and series.host not in self._hosts:
+            return False
         if job and self._marks:
-            return any(mark.job == job for mark in self._marks.get(series.host, ()))
+            # A node of the job has no marks if the built-in sampler stood in for Omnistat.
+            marks = self._marks.get(series.host)
+            return any(mark.job == job for mark in marks) if marks else bool(self._hosts)
         return not job or series.job == job
+
+    def _hardware_xids(self, gpu: str) -> float:
+        """Count the runs of one code in the gauge, but for one that was there from the start."""
+        for times_s, codes in self._parts("xid", gpu).values():
+            beside = [
+                *self._parts("utilization_pct", gpu).values(),
+                *self._parts("power_w", gpu).values(),
+            ]
+            began_late = any(t[0] + max(2, 3 * _spacing_s(t)) < times_s[0] for t, _ in beside)
+            runs = [code for code, _ in groupby(codes)][0 if began_late else 1 :]
+            return sum(code not in _HARMLESS_XIDS for code in runs)
+        return np.nan
 
     def _stay(self, marks: list[Series]) -> tuple[float, float]:
         own = [mark.times_s for mark in marks if mark.job == self._basis["job"]]

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from leverbook.hardware import identify_gpu
-from leverbook.telemetry.job import Device, Telemetry
-from leverbook.telemetry.series import Floats, Series, device_name, listing
+from leverbook.telemetry.job import Telemetry
+from leverbook.telemetry.series import Device, Floats, Series, device_name, listing
 from leverbook.telemetry.totals import Edges, increase, periodic_increase
 from leverbook.telemetry.usage import BUSY_PCT
 

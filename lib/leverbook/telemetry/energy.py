@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from leverbook.errors import InputError
-from leverbook.telemetry.job import Device, Telemetry
-from leverbook.telemetry.series import device_name, listing
+from leverbook.telemetry.job import Telemetry
+from leverbook.telemetry.series import Device, device_name, listing
 from leverbook.telemetry.totals import increase, integral
 from leverbook.telemetry.usage import active_window
 
@@ -45,7 +45,7 @@ def measure_energy(telemetry: Telemetry, samples: float | None = None) -> Energy
     """Add up the GPUs' energy. `samples` is how many were trained on, if no run says so."""
     if samples is not None and not samples > 0:
         raise InputError(f"samples: is {samples:g}; give how many were trained on, above zero.")
-    sensors = [gpu for gpu in telemetry.gpus if gpu not in telemetry.second_dies]
+    sensors = [gpu for gpu in telemetry.gpus if gpu not in telemetry.shares_sensor]
     columns = ["name", "energy_j", "seconds", "method", "counter_j", "integrated_j", "ratio"]
     gpus = pd.DataFrame([_of_gpu(telemetry, gpu) for gpu in sensors], columns=columns)
     measured = gpus[gpus.seconds > 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,10 @@ import numpy as np
 import pandas as pd
 
 from leverbook.errors import InputError
-from leverbook.telemetry.series import Series, Window, listing, natural_order
+from leverbook.telemetry.series import Device, Identity, Series, Window, listing, natural_order
+from leverbook.telemetry.shared_sensors import drop_repeated_power
 from leverbook.telemetry.totals import gap_limit_s, interval_s
 
-# A host, and a GPU's index there; the index is empty for the host itself.
-Device = tuple[str, str]
 # Written only when something happens, so they say nothing about the pace or extent of sampling.
 SPARSE_METRICS = ("kernel_calls", "kernel_time_s", "kernels_dropped", "figure_of_merit", "marker")
 
@@ -29,9 +28,9 @@ class Telemetry:
     path: Path
     job: str | None
     series: dict[str, dict[Device, list[Series]]] = field(repr=False)
-    models: dict[Device, str]
-    # Second dies, whose power and energy the first die of their module reports.
-    second_dies: frozenset[Device]
+    identities: dict[Device, Identity] = field(repr=False)
+    # Partitions and second dies, whose power and energy another GPU of their card reports.
+    shares_sensor: frozenset[Device]
     span: Window
     window: Window
     # What `window` is, in words.
@@ -43,8 +42,20 @@ class Telemetry:
     samples: float | None = None
     clock_offset_s: float = 0.0
     counter_mode: str | None = None
+    # The GPU of each rank whose PCI address both the run and the telemetry have.
+    rank_gpus: dict[int, Device] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def models(self) -> dict[Device, str]:
+        return {device: known.model for device, known in self.identities.items() if known.model}
+
+    @property
+    def second_dies(self) -> frozenset[Device]:
+        """The first release's name for `shares_sensor`."""
+        return self.shares_sensor
 
     def of(self, metric: str) -> dict[Device, list[Series]]:
+        """Return a metric's series by device."""
         return self.series.get(metric, {})
 
     def one(self, metric: str, device: Device) -> Series | None:
@@ -86,15 +97,26 @@ class Telemetry:
 
 
 def assemble(
-    raw: list[Series], path: Path, job: str | None, warnings: list[str], source: str
+    raw: list[Series],
+    path: Path,
+    job: str | None,
+    warnings: list[str],
+    source: str,
+    nodes: Sequence[str] = (),
 ) -> Telemetry:
-    """Pick one job out of what a reader gave. The window is the whole job."""
-    job = _choose_job(raw, job, source, warnings)
-    models = {(s.host, s.gpu): s.model for s in raw if s.model}
-    if job:
-        raw = _of_job(raw, job, warnings)
+    """Pick one job out of what a reader gave. The window is the whole job.
+
+    `nodes` are those that ran it, if known: an allocation can hold more.
+    """
+    identities, hosts = _identities(raw), {s.host for s in raw}
+    used = {host for node in nodes if (host := find_host(node, hosts))}
+    if used and (unused := sorted(hosts - used, key=natural_order)):
+        warnings.append(f"The job did not run on {listing(unused)}; those samples were left out.")
+        raw = [s for s in raw if s.host in used]
+    if job := _choose_job(raw, job, source, warnings):
+        raw = _of_job(raw, job, used, warnings)
     series = _each_sensor_once(s for s in raw if s.metric != "identity" and len(s.values))
-    second_dies = _drop_silent_power_sensors(series, models)
+    shares_sensor = drop_repeated_power(series, identities, warnings)
     regular = [
         part
         for metric, devices in series.items()
@@ -107,8 +129,17 @@ def assemble(
     span = Window(min(s.times_s[0] for s in regular), max(s.times_s[-1] for s in regular))
     name = "the whole job" if job else "all samples"
     stated = [int(s.part) for s in raw if s.metric == "job" and s.part.isdecimal()]
-    nodes = max(stated, default=0)
-    return Telemetry(path, job, series, models, second_dies, span, span, name, warnings, nodes)
+    count = len(nodes) or max(stated, default=0)
+    return Telemetry(
+        path, job, series, identities, shares_sensor, span, span, name, warnings, count
+    )
+
+
+def find_host(name: str, hosts: Container[str]) -> str | None:
+    """Return what the telemetry calls a node that a trace or a scheduler names."""
+    parts = name.split(".")
+    prefixes = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+    return next((prefix for prefix in prefixes if prefix in hosts), None)
 
 
 def _choose_job(raw: list[Series], job: str | None, source: str, warnings: list[str]) -> str | None:
@@ -124,7 +155,7 @@ def _choose_job(raw: list[Series], job: str | None, source: str, warnings: list[
     return (job or jobs[0]) if jobs else None
 
 
-def _of_job(raw: list[Series], job: str, warnings: list[str]) -> list[Series]:
+def _of_job(raw: list[Series], job: str, used: set[str], warnings: list[str]) -> list[Series]:
     """Omnistat marks a job's nodes in a series of its own; other exporters label each GPU."""
     marks = defaultdict(list)
     for series in raw:
@@ -137,6 +168,8 @@ def _of_job(raw: list[Series], job: str, warnings: list[str]) -> list[Series]:
     }
     if not stays:
         return [series for series in raw if series.job == job]
+    # On a node where Omnistat failed, our own sampler marked nothing.
+    stays |= dict.fromkeys(used - marks.keys(), Window(-np.inf, np.inf))
     kept = []
     for series in raw:
         if (stay := stays.get(series.host)) and series.job in ("", job):
@@ -180,31 +213,13 @@ def _joined(pieces: Sequence[Series]) -> Series:
     return replace(first, times_s=times_s, values=np.concatenate([s.values for s in pieces])[rows])
 
 
-def _drop_silent_power_sensors(
-    series: dict[str, dict[Device, list[Series]]], models: dict[Device, str]
-) -> frozenset[Device]:
-    """Remove power that reads 0 W throughout, and what an MI250's second die repeats."""
-    power, energy = series.get("power_w", {}), series.get("energy_j", {})
-    watts = {device: parts[0].values.mean() for device, parts in power.items()}
-    first_dies = {
-        (host, gpu): (host, str(int(gpu) - 1))
-        for host, gpu in {*power, *energy, *series.get("utilization_pct", ())}
-        if gpu.isdecimal() and int(gpu) % 2
-    }
-    # Exports often lose the model. Its sign is a host on which no odd GPU draws power.
-    unshared_hosts = {device[0] for device in first_dies if watts.get(device)}
-    second_dies = set()
-    for device, first_die in first_dies.items():
-        own_w, first_w = watts.get(device, 0.0), watts.get(first_die, 0.0)
-        if "MI250" in models.get(device, "").upper():
-            repeats = abs(own_w - first_w) < 0.01 * first_w
-            is_second = (not own_w or repeats) and bool(first_w or first_die in energy)
-        else:
-            is_second = device[0] not in unshared_hosts and first_w > 0
-        if is_second:
-            second_dies.add(device)
-            energy.pop(device, None)
-    for device, mean_w in watts.items():
-        if device in second_dies or not mean_w:
-            del power[device]
-    return frozenset(second_dies)
+def _identities(raw: Iterable[Series]) -> dict[Device, Identity]:
+    """Gather what the series say of each GPU. Omnistat says it in one series only."""
+    found: dict[Device, Identity] = {}
+    for s in raw:
+        known = found.setdefault((s.host, s.gpu), s.identity)
+        if known != s.identity:
+            found[s.host, s.gpu] = Identity._make(
+                a or b for a, b in zip(known, s.identity, strict=True)
+            )
+    return found

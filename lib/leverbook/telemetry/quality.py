@@ -10,6 +10,7 @@ import pandas as pd
 from leverbook.telemetry.job import Telemetry
 from leverbook.telemetry.series import Window, device_name, listing, utc
 from leverbook.telemetry.totals import GAP_INTERVALS, gap_limit_s
+from leverbook.telemetry.xid import APPLICATION_XIDS, describe_xids, new_xids
 
 # Iglewicz and Hoaglin's cut-off for the z-score from the median absolute deviation.
 OUTLIER_SCORE = 3.5
@@ -27,7 +28,7 @@ _TOPICS = {
     "clock_mhz": "clocks",
     "temperature_c": "temperatures",
     "throttle_events throttled": "throttling flags",
-    "correctable_errors uncorrectable_errors": "RAS errors",
+    "correctable_errors uncorrectable_errors xid": "RAS errors",
     "xgmi_read_bytes": "xGMI traffic",
     "network_rx_bytes": "network traffic",
     "cpu_busy_cores": "host CPU and I/O",
@@ -115,6 +116,12 @@ def data_warnings(telemetry: Telemetry, gpus: pd.DataFrame, gaps: pd.DataFrame) 
         warnings.append(
             f"{listing(list(hot.name))} reached {hot.peak_temperature_c.max():.0f} °C; "
             "have the cooling checked."
+        )
+    raised = {gpu: set(new_xids(telemetry, gpu)) & APPLICATION_XIDS for gpu in telemetry.gpus}
+    if faulting := [device_name(*gpu) for gpu, codes in raised.items() if codes]:
+        warnings.append(
+            f"{listing(faulting)} raised {describe_xids(sorted(set().union(*raised.values())))}. "
+            "That is usually a fault in the program; look for a CUDA error in the job's log."
         )
     if len(gpus) and len(waiting := gpus[gpus.low_power_share > NOTED_WAITING]):
         warnings.append(

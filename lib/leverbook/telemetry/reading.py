@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_stored
-from leverbook.telemetry.job import Telemetry, assemble
-from leverbook.telemetry.series import Window, listing
+from leverbook.telemetry.job import Telemetry, assemble, find_host
+from leverbook.telemetry.series import Device, Window, listing
 from leverbook.telemetry.sources import read_series, save_source
+from leverbook.text.hosts import expand_hosts
 
 if TYPE_CHECKING:
     from leverbook.runs import Run
@@ -57,26 +59,47 @@ def read_telemetry(
         dated = dated or Window(run.started, run.ended)
     with tempfile.TemporaryDirectory(prefix="leverbook-") as scratch:
         target = Path(keep_in or scratch, EXPORT_NAME)
-        path = save_source(str(source), target, job or run_job, dated)
+        path = save_source(str(source), target, job or run_job, dated, warnings)
         raw = read_series(path, warnings)
     if not job and any(series.job == run_job for series in raw):
         job = run_job
     if clock_offset_s:
         raw = [replace(series, times_s=series.times_s + clock_offset_s) for series in raw]
+    nodes = run.nodes if run else []
     if (path / COLLECTION_NAME).is_file():
-        counter_mode = counter_mode or read_stored(path / COLLECTION_NAME).get("counter_mode")
+        collection = read_stored(path / COLLECTION_NAME)
+        counter_mode = counter_mode or collection.get("counter_mode")
+        nodes = nodes or expand_hosts(str(collection.get("nodes", "")), str(path / COLLECTION_NAME))
         # The sampler has the SMI tools write UTC.
         raw = [replace(series, zoneless=False) for series in raw]
     telemetry = replace(
-        assemble(raw, path, job, warnings, str(source)),
+        assemble(raw, path, job, warnings, str(source), nodes),
         clock_offset_s=clock_offset_s,
         counter_mode=counter_mode,
     )
     if run:
-        telemetry = replace(telemetry, nodes=len(run.nodes))
+        telemetry = replace(telemetry, rank_gpus=_rank_gpus(telemetry, run))
     if window:
         return _within(telemetry, edges) if edges else _within_marker(telemetry, str(window[0]))
     return _within_run(telemetry, run) if run else telemetry
+
+
+def _rank_gpus(telemetry: Telemetry, run: Run) -> dict[int, Device]:
+    """Join ranks to GPUs by PCI address, since HIP and amd-smi number them differently."""
+    cards = defaultdict(list)
+    for gpu in telemetry.gpus:
+        cards[gpu[0], telemetry.identities[gpu].pci].append(gpu)
+    ranks, hosts, joined = run.ranks, set(telemetry.hosts), {}
+    if "gpu_pci" not in ranks:
+        return {}
+    for (host, address), on_card in ranks.groupby(["host", "gpu_pci"]):
+        if address and (gpus := cards.get((find_host(host, hosts) or "", address))):
+            # Both number a card's partitions in order. If only some are in use, the first one,
+            # which has the card's sensors, stands for them.
+            order = on_card.gpu.rank(method="dense").fillna(1).astype(int) - 1
+            uses_all = order.nunique() == len(gpus)
+            joined |= {r: gpus[i * uses_all] for r, i in zip(on_card["rank"], order, strict=True)}
+    return joined
 
 
 def _parse_edges(window: Sequence[Any]) -> list[float]:

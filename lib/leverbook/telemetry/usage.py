@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from leverbook.hardware import identify_gpu
-from leverbook.telemetry.job import Device, Telemetry
-from leverbook.telemetry.series import Floats, Series, Window, device_name
+from leverbook.telemetry.job import Telemetry
+from leverbook.telemetry.series import Device, Floats, Series, Window, device_name
 from leverbook.telemetry.totals import Edges, increase, integral
+from leverbook.telemetry.xid import APPLICATION_XIDS, describe_xids, new_xids
 
 # An idle GPU lowers its clock by itself, so clocks are judged only above this utilization.
 BUSY_PCT = 50
@@ -68,6 +69,7 @@ def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
         peak_w = device.peak("power_w")
         cap_w = _power_cap_w(device, telemetry.models.get(gpu))
         waits = _while_busy(telemetry, "power_w", gpu) < WAITING_POWER * np.fmax(cap_w, peak_w)
+        xids = [code for code in new_xids(telemetry, gpu) if code not in APPLICATION_XIDS]
         slow = busy_clocks < SLOW_CLOCK * usual_mhz
         rows.append(
             {
@@ -75,6 +77,7 @@ def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
                 "host": gpu[0],
                 "gpu": gpu[1],
                 "model": telemetry.models.get(gpu),
+                "pci_address": telemetry.identities[gpu].pci or None,
                 "used": not utilization_pct < USED_PCT,
                 "utilization_pct": utilization_pct,
                 "power_w": device.mean("power_w"),
@@ -98,6 +101,8 @@ def gpu_usage(telemetry: Telemetry) -> pd.DataFrame:
                 "throttle_events": device.count("throttle_events"),
                 "correctable_errors": device.count("correctable_errors"),
                 "uncorrectable_errors": device.count("uncorrectable_errors"),
+                "xid_errors": len(xids) if telemetry.one("xid", gpu) else np.nan,
+                "xids": describe_xids(xids),
                 "xgmi_read_gb_per_s": device.mean("xgmi_read_bytes") / 1e9,
                 "xgmi_write_gb_per_s": device.mean("xgmi_write_bytes") / 1e9,
             }

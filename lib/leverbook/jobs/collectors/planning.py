@@ -18,6 +18,7 @@ from leverbook.onnode.sampler_omnistat import CONFIG, DATABASE_ADDRESS
 from leverbook.schema import convert
 
 FOLDER = "telemetry"
+BACKUP = "telemetry-backup"
 COLLECTION = "collection.json"
 # Lets a lever, which can only change a workload, turn tracing on. AMD's recipes use this name.
 TRACE_SWITCH = "OMNISTAT_KERNEL_TRACE"
@@ -30,18 +31,20 @@ def sidecars(plan: RunPlan) -> list[Sidecar]:
         return []
     folder = plan.folder / FOLDER
     if _uses_omnistat(settings, folder):
-        return _omnistat(plan, settings, folder)
-    return [
-        Sidecar(
-            "sampler",
-            beside=[plan.onnode("sampler", str(folder), "@HOST@", str(settings.interval_s))],
-            files=_record(folder, "sampler", settings),
-            notes=[
-                f"Telemetry: the built-in sampler, every {settings.interval_s:g} s. Hardware "
-                "counters and kernel tracing are off."
-            ],
-        )
-    ]
+        # Omnistat exits 0 when its exporters do not start, and they deliver only once a minute.
+        # So our sampler runs too, and `collect` keeps its files for the nodes that need them.
+        return [*_omnistat(plan, settings, folder), _sampler(plan, settings, plan.folder / BACKUP)]
+    note = (
+        f"Telemetry: the built-in sampler, every {settings.interval_s:g} s. Hardware counters and "
+        "kernel tracing are off."
+    )
+    sampler = _sampler(plan, settings, folder)
+    return [replace(sampler, files=_record(folder, "sampler", settings), notes=[note])]
+
+
+def _sampler(plan: RunPlan, settings: TelemetrySettings, folder: Path) -> Sidecar:
+    command = plan.onnode("sampler", str(folder), "@HOST@", str(settings.interval_s))
+    return Sidecar("sampler", beside=[command])
 
 
 def _settings(plan: RunPlan) -> TelemetrySettings:
@@ -76,7 +79,7 @@ def _settings(plan: RunPlan) -> TelemetrySettings:
 def _uses_omnistat(settings: TelemetrySettings, folder: Path) -> bool:
     if settings.collector == "sampler":
         return False
-    if settings.collector == "auto" and not (settings.omnistat or settings.needs_omnistat):
+    if not settings.asks_for_omnistat:
         found = shutil.which("omnistat-usermode") and shutil.which(_database_program(settings))
         return bool(found) and is_plain_path(str(folder))
     if not is_plain_path(str(folder)):
@@ -115,7 +118,7 @@ def _omnistat(plan: RunPlan, settings: TelemetrySettings, folder: Path) -> list[
         | {str(folder / CONFIG): _config(settings, folder)},
         env=_workload_env(settings),
         binds=[str(settings.kernel_trace_library)] if settings.kernel_trace else [],
-        required=True,
+        required=settings.asks_for_omnistat,
         notes=_notes(settings),
     )
     return [database, exporters]
@@ -157,6 +160,7 @@ def _record(folder: Path, collector: str, settings: TelemetrySettings) -> dict[s
     record = {
         "format": 1,
         "collector": collector,
+        "nodes": "@NODES@",
         "victoria_metrics": settings.victoria_metrics,
         "counters": sorted({name for counters in settings.counter_sets for name in counters}),
         "counter_mode": settings.mode if settings.counter_sets else None,

@@ -43,6 +43,10 @@ class TelemetrySettings:
     def needs_omnistat(self) -> bool:
         return bool(self.counter_sets or self.kernel_trace)
 
+    @property
+    def asks_for_omnistat(self) -> bool:
+        return self.collector == "omnistat" or bool(self.omnistat) or self.needs_omnistat
+
     def check(self, source: str) -> None:
         """Refuse settings that would cost a job and give no data; `source` names their file."""
         if problem := self._general_problem() or self._counter_problem() or self._trace_problem():

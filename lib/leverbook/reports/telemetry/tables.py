@@ -28,6 +28,7 @@ LABELS = {
     "throttle_events": "Throttle events",
     "correctable_errors": "Corrected errors",
     "uncorrectable_errors": "Uncorrected errors",
+    "xid_errors": "Xid errors",
     "xgmi_read_gb_per_s": "xGMI read (GB/s)",
     "xgmi_write_gb_per_s": "xGMI write (GB/s)",
     "cpu_busy_pct": "CPUs busy (%)",
@@ -135,8 +136,10 @@ def show_energy(telemetry: Telemetry, energy: Energy) -> None:
     if counted.ratio.count():
         apart = (counted.ratio - 1).abs().max()
         sentences.append(f"Integrated power is within {apart:.1%} of each.")
-    if telemetry.second_dies:
-        sentences.append("The two dies of each module share a sensor, which counts once.")
+    if telemetry.shares_sensor:
+        sentences.append(
+            "The partitions or dies of a card share a power sensor, which counts once."
+        )
     if reason := energy.unknown.get("energy_per_sample_j"):
         sentences.append(f"Energy per sample is unknown. {reason}")
     say(*sentences)

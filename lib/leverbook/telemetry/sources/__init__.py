@@ -2,10 +2,9 @@
 
 from leverbook.telemetry.series import Series
 from leverbook.telemetry.sources.address import refuse_credentials
-from leverbook.telemetry.sources.database import export_database
 from leverbook.telemetry.sources.files import read_series
 from leverbook.telemetry.sources.names import UNNAMED_HOST
-from leverbook.telemetry.sources.saving import save_source, write_export
+from leverbook.telemetry.sources.saving import export_database, save_source, write_export
 
 __all__ = [
     "UNNAMED_HOST",

@@ -28,7 +28,7 @@ PARTS_JSON_SINCE = (1, 90)
 _UPGRADE = "put a current victoria-metrics first on PATH"
 
 
-def export_database(folder: Path, job: str | None, program: str | None = None) -> Iterator[bytes]:
+def database_lines(folder: Path, job: str | None, program: str | None = None) -> Iterator[bytes]:
     """Yield the database as JSON lines: all of it, or the time around one job."""
     program = _find_program(folder, program)
     with tempfile.TemporaryDirectory(prefix="leverbook-") as scratch:

@@ -13,31 +13,49 @@ from typing import IO
 from isal import isal_zlib
 
 from leverbook.errors import InputError
-from leverbook.files import decode_text
-from leverbook.telemetry.series import Series, short_host
-from leverbook.telemetry.sources.exports import EXPOSED_SAMPLE, read_exposition, read_json_lines
+from leverbook.files import decode_text, read_text
+from leverbook.hardware import AmdSmiError, parse_devices
+from leverbook.telemetry.series import Series
+from leverbook.telemetry.sources.csv_files import read_csv
+from leverbook.telemetry.sources.exports import (
+    EXPOSED_SAMPLE,
+    read_exposition,
+    read_json_lines,
+    read_query_result,
+)
+from leverbook.telemetry.sources.hosts import name_hosts
 from leverbook.telemetry.sources.names import UNNAMED_HOST
 from leverbook.telemetry.sources.proc import read_proc
-from leverbook.telemetry.sources.sheets import read_sheet
-from leverbook.telemetry.sources.unpacking import unpacked
+from leverbook.telemetry.sources.unpacking import unpacked, unpacked_bytes
+from leverbook.text.gunzip import GZIP_MARK
+
+# Both count a gzipped file unpacked. JSON lines are read one by one, and all else whole.
+MAX_EXPORT_BYTES = 2 * 2**30
+MAX_LOG_BYTES = 512 * 2**20
 
 _DATA_FILE = re.compile(r"[^.].*\.(csv|tsv|jsonl|ndjson|prom)(\.gz)?", re.IGNORECASE)
+# Read only in a folder that has none of the above, since most such files are something else.
+_TEXT_FILE = re.compile(r"[^.].*\.(log|txt|out|dmon)(\.gz)?", re.IGNORECASE)
 _HOST_IN_NAME = re.compile(r"(.+)\.(nvidia|amd)-smi\.csv")
 _HEAD_BYTES = 65_536
+_MAX_LIST_BYTES = 2**20
 
 
 def read_series(path: Path, warnings: list[str]) -> list[Series]:
     """Read a file or a folder of files, adding to `warnings` what had to be skipped."""
-    return _read_folder(path, warnings) if path.is_dir() else _read_file(path, warnings)
+    read = _read_folder if path.is_dir() else _read_file
+    return name_hosts(read(path, warnings), warnings)
 
 
 def _read_file(path: Path, warnings: list[str]) -> list[Series]:
     """Return the series in one file that hold at least a sample."""
     try:
         with io.BufferedReader(io.FileIO(path), 2**20) as file:
-            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
+            is_gzip = file.peek(2)[:2] == GZIP_MARK
+            size = unpacked_bytes(path, MAX_EXPORT_BYTES) if is_gzip else path.stat().st_size
+            _check_size(path, size, MAX_EXPORT_BYTES)
             stream = unpacked(file, path, warnings) if is_gzip else file
-            series = [s for s in _parse(stream, path, warnings) if len(s.values)]
+            series = [s for s in _parse(stream, size, path, warnings) if len(s.values)]
     except (OSError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read ({cause}); check or copy it again.") from None
@@ -47,28 +65,50 @@ def _read_file(path: Path, warnings: list[str]) -> list[Series]:
             "Omnistat, DCGM or AMD's device-metrics-exporter."
         )
     named = _HOST_IN_NAME.fullmatch(path.name)
-    return _on_host(series, short_host(named[1])) if named else series
+    return _on_host(_with_addresses(series, path), named[1]) if named else series
 
 
-def _parse(stream: IO[bytes], path: Path, warnings: list[str]) -> Iterator[Series]:
+def _with_addresses(series: list[Series], log: Path) -> list[Series]:
+    """amd-smi's log has no PCI addresses, so our sampler saves `amd-smi list` beside it."""
+    try:
+        devices = parse_devices(read_text(log.with_suffix(".list.json"), _MAX_LIST_BYTES))
+    except (InputError, AmdSmiError):
+        return series
+    cards = {str(device.index): device.card or "" for device in devices}
+    return [replace(s, identity=s.identity._replace(pci=cards.get(s.gpu, ""))) for s in series]
+
+
+def _check_size(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(
+            f"{path}: holds over {limit / 2**20:,g} MiB, the limit for this kind of telemetry; "
+            "export one job, fewer metrics or a shorter time."
+        )
+
+
+def _parse(stream: IO[bytes], size: int, path: Path, warnings: list[str]) -> Iterator[Series]:
     head = stream.read(_HEAD_BYTES)
     start = decode_text(head).lstrip()
     if not start:
         raise InputError(f"{path}: is empty; collect or export it again.")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: is a workbook or an archive; save it as CSV, or unpack it.")
-    if start.startswith("{"):
+    is_answer = re.match(r'\{\s*"(status|data)"', start)
+    if start.startswith("{") and not is_answer:
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             lines = iter(decode_text(head + stream.read()).encode().splitlines(keepends=True))
         else:
             lines = _lines(head.removeprefix(codecs.BOM_UTF8), stream)
         is_sampler = start.startswith('{"format"')
         return read_proc(lines, path) if is_sampler else read_json_lines(lines, path, warnings)
+    _check_size(path, size, MAX_LOG_BYTES)
     text = decode_text(head + stream.read())
+    if is_answer:
+        return read_query_result(text, path)
     samples = [line.strip() for line in start.splitlines()[:200] if line[:1] not in ("", "#")]
     if samples and sum(bool(EXPOSED_SAMPLE.match(line)) for line in samples) > len(samples) / 2:
-        return read_exposition(text, path)
-    return iter(read_sheet(text, path, warnings))
+        return read_exposition(text, path, warnings)
+    return iter(read_csv(text, path, warnings))
 
 
 def _lines(head: bytes, stream: IO[bytes]) -> Iterator[bytes]:
@@ -79,14 +119,15 @@ def _lines(head: bytes, stream: IO[bytes]) -> Iterator[bytes]:
 def _read_folder(folder: Path, warnings: list[str]) -> list[Series]:
     """Read the data files in a folder and one level down. A bad one among good ones is skipped."""
     found = sorted([*folder.glob("*"), *folder.glob("*/*")])
-    paths = [path for path in found if _DATA_FILE.fullmatch(path.name) and path.is_file()]
+    found = [path for path in found if path.is_file()]
+    paths = [path for path in found if _DATA_FILE.fullmatch(path.name)]
     by_file, refusals = {}, []
-    for path in paths:
+    for path in paths or [path for path in found if _TEXT_FILE.fullmatch(path.name)]:
         try:
             by_file[path] = _read_file(path, warnings)
         except InputError as error:
             refusals.append(error)
-    if refusals and not by_file:
+    if paths and not by_file:
         raise refusals[0]
     if not by_file:
         raise InputError(
@@ -119,4 +160,9 @@ def _logs_collide(by_file: dict[Path, list[Series]]) -> bool:
 
 
 def _on_host(series: list[Series], host: str) -> list[Series]:
-    return [replace(s, host=host) if s.host == UNNAMED_HOST else s for s in series]
+    return [
+        replace(s, host=s.host.replace(UNNAMED_HOST, host))
+        if s.host.partition("#")[0] == UNNAMED_HOST
+        else s
+        for s in series
+    ]

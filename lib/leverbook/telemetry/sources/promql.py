@@ -18,7 +18,7 @@ import msgspec
 import tenacity
 
 from leverbook.errors import InputError
-from leverbook.telemetry.series import Window, listing, natural_order
+from leverbook.telemetry.series import Window, listing, natural_order, short_host
 from leverbook.telemetry.sources.address import TOKEN_VARIABLE
 from leverbook.telemetry.sources.names import EXPORTED, HOST_LABELS, JOB_SERIES, host_of
 
@@ -66,6 +66,7 @@ class Server:
     def __init__(self, url: str, token: str = "") -> None:
         self.url = re.sub(r"(/(api/v1(/\w*)?|graph|vmui))?/*(#.*)?$", "", url.strip(), count=1)
         self._token = token.strip()
+        self.warnings: list[str] = []
         if not (self._token.isascii() and self._token.isprintable()):
             raise InputError(f"{TOKEN_VARIABLE}: has characters that no token has; set it again.")
         # A value such as "Basic dXNlcg==" names its own scheme.
@@ -99,18 +100,25 @@ class Server:
             raise InputError(
                 f"{self.url}: could not answer ({error}); raise its limits, or export the job."
             ) from None
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"{self.url}: did not answer as Prometheus does ({error!r:.100}); give the "
+                "address that comes before /api/v1."
+            ) from None
 
     def jobs(self) -> list[str]:
         start, end = all_time()
         jobs: set[str] = set()
-        for label, name in JOB_SERIES.items():
+        for label, name in JOB_SERIES:
             match = {"match[]": selector(__name__=name)}
             jobs.update(self._get(f"label/{label}/values", start=start, end=end, **match) or [])
         return sorted(filter(None, jobs), key=natural_order, reverse=True)
 
     def locate(self, job: str) -> tuple[str, Window] | None:
         """Return the selector that marks a job, and a window a little wider than the job."""
-        for label, name in JOB_SERIES.items():
+        for label, name in JOB_SERIES:
             match = selector(**{"__name__": name, label: literal(job)})
             if span := self._extent(match):
                 return match, span
@@ -124,7 +132,7 @@ class Server:
         hosts = defaultdict(set)
         for labels in self._get("series", start=span.start_s, end=span.end_s, **{"match[]": match}):
             label = next((label for label in HOST_LABELS if labels.get(label)), "instance")
-            hosts[label].add(literal(host_of(labels)))
+            hosts[label].add(literal(short_host(host_of(labels))))
         selectors = []
         for label, names in hosts.items():
             ordered = sorted(names)
@@ -180,10 +188,12 @@ class Server:
             yield from self._samples(match, middle_s, end_s)
             return
         for series in data["result"]:
+            # A native histogram has `histograms` in their place.
+            pairs = series.get("values", ())
             line = {
                 "metric": series["metric"],
-                "values": [float(value) for _, value in series["values"]],
-                "timestamps": [round(time_s * 1000) for time_s, _ in series["values"]],
+                "values": [float(value) for _, value in pairs],
+                "timestamps": [round(time_s * 1000) for time_s, _ in pairs],
             }
             yield msgspec.json.encode(line) + b"\n"
 
@@ -205,6 +215,9 @@ class Server:
     def _ask(self, path: str, parameters: dict[str, Any]) -> Any:
         try:
             response = self.client.get(f"/api/v1/{path}", params=parameters)
+            # The API takes the same parameters as a form, for proxies that limit an address.
+            if response.status_code in (414, 431):
+                response = self.client.post(f"/api/v1/{path}", data=parameters)
         except httpx.HTTPError as error:
             if isinstance(error, httpx.ReadTimeout) and path == "query":
                 raise _TooMuch(f"no answer in {TIMEOUT_S:g} s") from None
@@ -214,7 +227,14 @@ class Server:
         except msgspec.DecodeError:
             body = {}
         if response.is_success and body.get("status") == "success" and "data" in body:
+            self._note_partial_answer(body)
             return body["data"]
+        if response.has_redirect_location:
+            moved = response.headers["location"].partition("?")[0].partition("/api/v1")[0]
+            raise InputError(
+                f"{self.url}: redirects to {moved:.200}; give that address, or if it is a login "
+                f"page, put a token in {TOKEN_VARIABLE}."
+            )
         status = response.status_code
         said = f"HTTP {status}: {self._without_token(str(body.get('error') or response.text))}"
         if status in (401, 403):
@@ -227,6 +247,15 @@ class Server:
             f"{self.url}: did not answer as Prometheus does ({said}); give the address that "
             "comes before /api/v1."
         )
+
+    def _note_partial_answer(self, body: dict[str, Any]) -> None:
+        """A server with part of its storage down still says `success`, and adds one of these."""
+        said = body.get("warnings") or (body.get("isPartial") and ["the answer is partial"])
+        if said and not self.warnings:
+            self.warnings.append(
+                f"{self.url}: may have left samples out ({self._without_token(str(said[0]))}); "
+                "if totals look low, try again later."
+            )
 
     def _without_token(self, text: str) -> str:
         if self._token:

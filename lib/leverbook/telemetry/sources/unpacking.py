@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,16 @@ from leverbook.text.gunzip import inflate
 def unpacked(file: IO[bytes], path: Path, warnings: list[str]) -> IO[bytes]:
     """Return the text as a stream. If it is cut off it ends at a whole line, with a warning."""
     return io.BufferedReader(_Joined(_whole_lines(file, path, warnings)), 2**20)
+
+
+def unpacked_bytes(path: Path, limit: int) -> int:
+    """Return the size of the text, or a size past `limit`. That takes far less than parsing it."""
+    size = 0
+    with path.open("rb") as file, suppress(EOFError):
+        for text in inflate(iter(lambda: file.read(2**16), b""), path):
+            if (size := size + len(text)) > limit:
+                break
+    return size
 
 
 def _whole_lines(file: IO[bytes], path: Path, warnings: list[str]) -> Iterator[bytes]:

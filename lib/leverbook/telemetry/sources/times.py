@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,14 @@ from leverbook.errors import InputError
 from leverbook.telemetry.series import Floats
 from leverbook.text.sheets import NUMBER, Sheet, has_decimal_comma, plain_cell, read_number
 
-TIME_HEADING = re.compile(r"(time[ _]?stamp|date[ _]?time|time)( *[\[(].*[\])])?", re.IGNORECASE)
+TIME_HEADING = re.compile(
+    r"(time[ _]?stamp(_\w+)?|date[ _]?time|time|ts|epoch_s)( *[\[(].*[\])])?", re.IGNORECASE
+)
 
 _DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)\b,?")
 _ZONE = re.compile(r"(z|utc|gmt|:\d\d(\.\d+)? ?[-+]\d\d(:?\d\d)?)$", re.IGNORECASE)
+# As `date` prints it. Such names are ambiguous, so the time counts as one without a zone.
+_NAMED_ZONE = re.compile(r" (?!utc|gmt)[a-z]{2,3}t(?= \d{4}$)")
 _SPREADSHEET_EPOCH_DAYS = 25569
 _KEEP_TIMES = "use the log as it was written, or import its time column as text"
 
@@ -27,7 +32,35 @@ class LogSheet(Sheet):
     def __init__(self, text: str, path: Path) -> None:
         super().__init__(text, path, TIME_HEADING.fullmatch)
 
-    def times(self, cells: Sequence[str]) -> tuple[Floats, bool]:
+    def timed_columns(
+        self, header: list[str], rows: list[list[str]], time_column: int
+    ) -> tuple[list[Sequence[str]], Floats, bool]:
+        """Return the columns of the rows that have a time, those times, and if they lack a zone."""
+        rows = [row for row in rows if len(row) > time_column and sum(map(bool, row)) > 1]
+        if len(rows) > 1 and len(rows[-1]) < min(map(len, rows[-50:-1])):
+            rows.pop()  # The logger was stopped in the middle of a line.
+        if not rows:
+            raise InputError(
+                f"{self.path}: has a header and no samples; let the logger run longer."
+            )
+        cells = [row[time_column] for row in rows]
+        if time_column and header[time_column - 1].lower() == "date" and len(cells[0]) < 16:
+            cells = [f"{row[time_column - 1]} {row[time_column]}" for row in rows]
+        times_s, zoneless = self._times(cells)
+        if not (timed := ~np.isnan(times_s)).all():
+            self.warnings.append(
+                f"{self.path}: rows without a time were skipped "
+                f"({(~timed).sum()}; {cells[int(timed.argmin())]!r:.40})."
+            )
+            rows = [row for row, has_time in zip(rows, timed, strict=True) if has_time]
+        if sum(any(row[len(header) :]) for row in rows) > len(rows) / 2:
+            raise InputError(
+                f"{self.path}: has more cells in a row than headings, as when commas are also the "
+                "decimal mark; save it with semicolons or decimal points."
+            )
+        return list(zip_longest(*rows, fillvalue="")), times_s[timed], zoneless
+
+    def _times(self, cells: Sequence[str]) -> tuple[Floats, bool]:
         """Return epoch seconds (NaN for a cell that is no time), and whether the zone is unsaid."""
         codes, distinct = pd.factorize(np.asarray(cells, dtype=object))
         texts = [plain_cell(cell) for cell in distinct]
@@ -65,6 +98,7 @@ class LogSheet(Sheet):
 
     def _written_times(self, texts: list[str]) -> Floats:
         texts = [re.sub(r"(:\d\d),(\d)", r"\1.\2", text) for text in texts]
+        texts = [_NAMED_ZONE.sub("", text) for text in texts]
         first = next(filter(None, map(_DAY_OR_MONTH_FIRST.match, texts[:20])), None)
         if not first:
             return _parse_dates(texts)
@@ -95,4 +129,5 @@ def _parse_dates(texts: list[str]) -> Floats:
     dates = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
     if dates.isna().mean() > 0.5:
         dates = pd.to_datetime(column, format="mixed", errors="coerce", utc=True)
+    dates = dates.where((dates.dt.year > 1970) & (dates.dt.year < 2200))
     return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
