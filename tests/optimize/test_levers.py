@@ -10,7 +10,7 @@ from leverbook import InputError
 from leverbook.files import shipped
 from leverbook.jobs import load_workload
 from leverbook.loop.levers import Finding, read_catalog, read_levers, write_catalog
-from leverbook.loop.picker import why_barred
+from leverbook.loop.picker import why_blocked
 from leverbook.loop.stack import Conditions, Stack
 from support.simulated import lever
 
@@ -26,7 +26,7 @@ def catalog(name):
 
 
 def runnable(name, stack):
-    return {found.id for found in catalog(name).values() if not why_barred(found, stack)}
+    return {found.id for found in catalog(name).values() if not why_blocked(found, stack)}
 
 
 def test_values_stay_as_typed(tmp_path):
@@ -133,7 +133,7 @@ def test_a_finding_applies_where_it_was_made_and_outlives_others(stack, tmp_path
         tmp_path / "c.yaml", [found.with_finding(Finding("accepted", "", Conditions(["B200"])))]
     )
     (found,) = read_catalog(tmp_path / "c.yaml")
-    assert [bool(why_barred(found, other)) for other in (MI355X, H100, CPU)] == [
+    assert [bool(why_blocked(found, other)) for other in (MI355X, H100, CPU)] == [
         other == stack for other in (MI355X, H100, CPU)
     ]
 

@@ -166,7 +166,7 @@ def test_a_refused_campaign_leaves_nothing_behind(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-class TestOpening:
+class TestStarting:
     @pytest.fixture
     def opened(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
@@ -176,7 +176,7 @@ class TestOpening:
             campaigns.append(
                 open_campaign(str(workload), rule=rule or Rule(), budget=Budget(), **options)
             )
-            with campaigns[-1].holding_nodes():
+            with campaigns[-1].allocation():
                 campaigns[-1].check_workload()
             return campaigns[-1]
 
@@ -195,7 +195,7 @@ class TestOpening:
             {"id": "same", "settings": {"workers": 0}},
         ]
         campaign = opened(copy_example("demo", tmp_path, levers=levers))
-        with campaign.holding_nodes():
+        with campaign.allocation():
             while step := campaign.begin():
                 campaign.measure_pair(campaign.history.trial_of(step))
                 assert campaign.settle(step)

@@ -7,7 +7,7 @@ import numpy as np
 from leverbook import decide
 from leverbook.loop.history import Budget, Setup
 from leverbook.loop.levers import Lever
-from leverbook.loop.simulation import SimulatedBench, simulate_campaign
+from leverbook.loop.simulation import SimulatedExecutor, simulate_campaign
 
 
 def lever(name, **fields):
@@ -40,16 +40,16 @@ def campaign_rates(speedup, spread, campaigns, seed):
         catalog = [lever(f"useless_{index}") for index in range(8)]
         if speedup:
             catalog.insert(number % 9, lever("real"))
-        bench = SimulatedBench(
+        executor = SimulatedExecutor(
             {"real": speedup},
             spread=spread,
             drift=0.1,
             outlier_rate=0.03,
             seed=seed * campaigns + number,
         )
-        finale = simulate_campaign(Setup(catalog=catalog, budget=Budget(patience=9)), bench).finale
-        kept_useless += any(name != "real" for name in finale.winner.ids)
-        if "real" in finale.winner.ids:
+        checks = simulate_campaign(Setup(catalog=catalog, budget=Budget(patience=9)), executor).final_checks
+        kept_useless += any(name != "real" for name in checks.winner.ids)
+        if "real" in checks.winner.ids:
             found += 1
-            covered += finale.speedup.low <= speedup <= finale.speedup.high
+            covered += checks.speedup.low <= speedup <= checks.speedup.high
     return CampaignRates(kept_useless / campaigns, found / campaigns, covered / max(found, 1))

@@ -1,11 +1,11 @@
 """The optimizer: levers, the picker, the decision rule and the ledger."""
 
 from leverbook.loop.decision import Decision, decide
-from leverbook.loop.final_checks import Finale, plan_final_checks
+from leverbook.loop.final_checks import FinalChecks, plan_final_checks
 from leverbook.loop.folders import UNREPORTED, campaign_folder
 from leverbook.loop.history import Budget, History, Iteration
 from leverbook.loop.ledger import lock_campaign
-from leverbook.loop.measurement import FOM_LABELS, Measurement, Profile
+from leverbook.loop.measurement import FOM_LABELS, Measurement, Analysis
 from leverbook.loop.picker import Candidate
 from leverbook.loop.records import (
     caveats,
@@ -24,11 +24,11 @@ __all__ = [
     "Budget",
     "Candidate",
     "Decision",
-    "Finale",
+    "FinalChecks",
     "History",
     "Iteration",
     "Measurement",
-    "Profile",
+    "Analysis",
     "Rule",
     "Trial",
     "campaign_folder",

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from leverbook.errors import InputError
 from leverbook.loop.decision import FIRST_LOOK
-from leverbook.loop.final_checks import Finale, most_final_runs, plan_final_checks
+from leverbook.loop.final_checks import FinalChecks, most_final_runs, plan_final_checks
 from leverbook.loop.history import History, Iteration, Stop
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import Measurement, Profile
+from leverbook.loop.measurement import Measurement, Analysis
 from leverbook.loop.pairs import HOW_TO_EXTEND, Runner
-from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_barred
+from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_blocked
 from leverbook.loop.trial import Outcome, Trial, no_figure
-from leverbook.loop.workspace import Watch
+from leverbook.loop.workspace import FolderWatch
 
 if TYPE_CHECKING:
     from leverbook.adviser import Adviser
@@ -36,7 +36,7 @@ class Campaign:
         return self._runner.history
 
     @contextmanager
-    def holding_nodes(self) -> Iterator[None]:
+    def allocation(self) -> Iterator[None]:
         """Keep one allocation for the runs inside the block, and give it back however it ends."""
         try:
             yield
@@ -49,7 +49,7 @@ class Campaign:
         if history.first_run or not runner.may_start(1):
             return
         name = f"00-first-{len(history.refusals) + 1}"
-        folder = None if history.setup.allow_changes else runner.bench.workload_folder
+        folder = None if history.setup.allow_changes else runner.executor.workload_folder
         last = history.refusals[-1] if history.refusals else None
         # Unless something was mended since, another run would only do the harm again.
         if folder and last and last["digest"] == self._watch(folder, last["name"]).digest():
@@ -75,7 +75,7 @@ class Campaign:
         else:
             runner.record("ready", f"The workload runs. {run.stack}", run=run.name)
 
-    def profile(self, configuration: Configuration) -> Profile | None:
+    def profile(self, configuration: Configuration) -> Analysis | None:
         """Profile and analyze a configuration, unless that has been done."""
         history, runner = self.history, self._runner
         if history.first_run and not history.profile_of(configuration):
@@ -85,12 +85,12 @@ class Campaign:
                 # The analysis can take minutes, and needs no nodes.
                 runner.release()
                 if problem := run.crash or run.mishap or " ".join(run.not_in_effect):
-                    profile = Profile(run.name, run.levers, problem=f"{name} failed. {problem}")
+                    profile = Analysis(run.name, run.levers, problem=f"{name} failed. {problem}")
                 else:
                     earlier = (
                         history.profile_of(last.control) if last and last.is_accepted else None
                     )
-                    profile = runner.bench.analyze(run, earlier)
+                    profile = runner.executor.analyze(run, earlier)
                 runner.record("profile", f"{name}: {profile}", profile=profile)
         return history.profile_of(configuration)
 
@@ -142,10 +142,10 @@ class Campaign:
         stop = self.history.stop
         if self._runner.is_halted or (stop and stop.state == "failed"):
             return None
-        return self.finale.pending
+        return self.final_checks.pending
 
     @property
-    def finale(self) -> Finale:
+    def final_checks(self) -> FinalChecks:
         return plan_final_checks(self.history)
 
     def close(self) -> None:
@@ -156,12 +156,12 @@ class Campaign:
         """Give back the lock, and any job that a killed process left behind."""
         # The story can be told where the workload or the cluster is no longer to be had.
         with suppress(InputError):
-            self._runner.bench.release()
+            self._runner.executor.release()
         self.close()
 
-    def _watch(self, folder: Path, name: str) -> Watch:
+    def _watch(self, folder: Path, name: str) -> FolderWatch:
         typed = filter(None, (self.history.setup.workload, self.history.setup.site))
-        return Watch(folder, self.folder / "runs" / f"{name}.files.json", typed)
+        return FolderWatch(folder, self.folder / "runs" / f"{name}.files.json", typed)
 
     def _why_unmeasurable(self, run: Measurement) -> str | None:
         metric = self.history.setup.rule.metric
@@ -173,7 +173,7 @@ class Campaign:
 
     def _may_run(self, lever: Lever) -> bool:
         history = self.history
-        reason = why_barred(lever, history.stack) or self._runner.bench.obstacle(
+        reason = why_blocked(lever, history.stack) or self._runner.executor.obstacle(
             lever, history.best
         )
         if reason != history.skipped.get(lever.id):

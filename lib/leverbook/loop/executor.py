@@ -16,9 +16,9 @@ from leverbook.errors import InputError
 from leverbook.files import plain, read_stored
 from leverbook.hardware.nodes import read_exclude, read_platform
 from leverbook.jobs import Allocation, Site, Workload, allocate, load_site, load_workload
-from leverbook.loop.history import History, Setup, Written
+from leverbook.loop.history import History, Setup, WorkloadValues
 from leverbook.loop.levers import Configuration, Lever, merge_catalogs, read_levers
-from leverbook.loop.measurement import Claim, Measurement, Profile
+from leverbook.loop.measurement import Claim, Measurement, Analysis
 from leverbook.loop.reading import read_measurement
 from leverbook.onnode.records import public_values
 from leverbook.text.durations import seconds
@@ -43,7 +43,7 @@ def read_setup(
         workload=str(workload.path),
         site=str(site.path) if site.path else None,
         identity=_identity(workload, site),
-        written=Written(
+        written=WorkloadValues(
             settings=settings,
             env=env,
             secret_env=[name for name in workload.env if name not in env],
@@ -55,7 +55,7 @@ def read_setup(
     )
 
 
-class JobBench:
+class JobExecutor:
     """Runs on this machine or a cluster. Those between two releases share one allocation."""
 
     def __init__(
@@ -63,7 +63,7 @@ class JobBench:
     ) -> None:
         assert setup.workload
         self._workload, self._site = load_workload(setup.workload), load_site(setup.site)
-        setup.insist_on_same(replace(setup, identity=_identity(self._workload, self._site)), folder)
+        setup.check_same(replace(setup, identity=_identity(self._workload, self._site)), folder)
         # Cached, because the launcher repeats its notes for every run.
         self._setup, self._history, self._folder, self._tell = setup, history, folder, cache(tell)
         self.workload_folder: Path | None = self._workload.folder
@@ -114,18 +114,18 @@ class JobBench:
         before, after = (read_platform(self._runs / run.name) for run in (first, second))
         return before.differences(after, names=(first.name, second.name))
 
-    def analyze(self, run: Measurement, earlier: Profile | None) -> Profile:
+    def analyze(self, run: Measurement, earlier: Analysis | None) -> Analysis:
         home = Path("profiles", run.name)
         self._tell(f"Analyzing {run.name}.")
         if problem := self._stage("analyze", [run.name], home):
-            return Profile(run.name, run.levers, problem=f"A profile was not analyzed: {problem}")
+            return Analysis(run.name, run.levers, problem=f"A profile was not analyzed: {problem}")
         result = read_stored(self._folder / home / "result.json")
         is_compared = (
             earlier
             and not earlier.problem
             and not self._stage("compare", [earlier.run, run.name], home / "compare")
         )
-        return Profile(
+        return Analysis(
             run.name,
             run.levers,
             [Claim(claim["kind"], claim["share"], claim["verdict"]) for claim in result["claims"]],

@@ -20,7 +20,7 @@ PLAIN_SPEEDUP = 1.1
 
 
 @dataclass(frozen=True)
-class Finale:
+class FinalChecks:
     """The final checks as far as they have got."""
 
     # What is left of the accepted levers.
@@ -49,7 +49,7 @@ class Finale:
         return self.confirmation.decision if self.confirmation and self.winner.levers else None
 
 
-def plan_final_checks(history: History) -> Finale:
+def plan_final_checks(history: History) -> FinalChecks:
     """Work out from the ledger which checks are done, and which comes next."""
     kept, left_out = history.best, {}
     accepted = [step for step in history.iterations if step.is_accepted]
@@ -61,11 +61,11 @@ def plan_final_checks(history: History) -> Finale:
             trial = _trial(f"without-{step.lever.id}", rest, kept, history)
             left_out[step.lever.id] = trial
             if not (outcome := trial.outcome):
-                return Finale(kept, left_out)
+                return FinalChecks(kept, left_out)
             if outcome.verdict != "accept":
                 kept = rest
     if not kept.levers:
-        return Finale(kept, left_out)
+        return FinalChecks(kept, left_out)
     evidence = [step.decision for step in accepted if step.decision and step.lever in kept.levers]
     pairs = pairs_to_confirm(
         # Estimates that stopped a test run high, and a bound from three pairs runs far too low.
@@ -73,7 +73,7 @@ def plan_final_checks(history: History) -> Finale:
         max(decision.spread or 0 for decision in evidence),
         history.rule.max_pairs,
     )
-    return Finale(kept, left_out, _trial("confirm", Configuration(), kept, history, pairs))
+    return FinalChecks(kept, left_out, _trial("confirm", Configuration(), kept, history, pairs))
 
 
 def most_final_runs(history: History) -> int:

@@ -14,7 +14,7 @@ from leverbook.errors import InputError
 from leverbook.loop.decision import Decision
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import NOT_RUN, Measurement, Profile
+from leverbook.loop.measurement import NOT_RUN, Measurement, Analysis
 from leverbook.loop.stack import Stack
 from leverbook.loop.trial import Outcome, Pair, Rule, Trial, Void
 
@@ -35,7 +35,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Written:
+class WorkloadValues:
     """What levers can change, as the workload file has it. Secrets are only named."""
 
     settings: dict[str, str | None] = field(default_factory=dict)
@@ -53,14 +53,14 @@ class Setup:
     site: str | None = None
     # A digest of each key of the workload and site that runs must share to be comparable.
     identity: dict[str, str] = field(default_factory=dict)
-    written: Written = field(default_factory=Written)
+    written: WorkloadValues = field(default_factory=WorkloadValues)
     catalog: list[Lever] = field(default_factory=list)
     rule: Rule = field(default_factory=Rule)
     budget: Budget = field(default_factory=Budget)
     exclude: list[str] = field(default_factory=list)
     allow_changes: bool = False
 
-    def insist_on_same(self, other: Setup, folder: Path) -> None:
+    def check_same(self, other: Setup, folder: Path) -> None:
         """Refuse a setup whose runs or verdicts could not be set beside this one's."""
         if bool(self.workload) != bool(other.workload):
             subject = self.workload or "the simulated sample"
@@ -130,7 +130,7 @@ class History:
         self.refusals: list[Event] = []
         self.runs: dict[str, Measurement] = {}
         self.pairs: dict[str, list[Pair]] = defaultdict(list)
-        self.profiles: list[Profile] = []
+        self.profiles: list[Analysis] = []
         self.iterations: list[Iteration] = []
         self.skipped: dict[str, str | None] = {}
         self.bad_nodes: dict[str, str] = {}
@@ -153,7 +153,7 @@ class History:
             case "unfit":
                 self.refusals.append(event)
             case "profile":
-                self.profiles.append(convert(event["profile"], Profile))
+                self.profiles.append(convert(event["profile"], Analysis))
             case "advice":
                 self.adviser_calls = event["calls"]
             case "pick":
@@ -204,7 +204,7 @@ class History:
         costs = [run.node_hours for run in self.runs.values() if not (run.crash or run.mishap)]
         return sum(costs) / len(costs) if costs else 0.0
 
-    def profile_of(self, configuration: Configuration) -> Profile | None:
+    def profile_of(self, configuration: Configuration) -> Analysis | None:
         return next((p for p in self.profiles if p.levers == configuration.ids), None)
 
     def trial_of(self, step: Iteration) -> Trial:

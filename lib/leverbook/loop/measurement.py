@@ -85,7 +85,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Analysis:
     """What the analysis of one profiled run found. Reports are relative to the campaign."""
 
     run: str
@@ -112,7 +112,7 @@ class Profile:
         return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
-class Bench(Protocol):
+class Executor(Protocol):
     """Makes runs. The same name gives the same run, whether it has ended or is under way."""
 
     # Where the workload's own files are, if it has any.
@@ -131,6 +131,6 @@ class Bench(Protocol):
     def differences(self, first: Measurement, second: Measurement) -> list[str]:
         """Say how the platforms of two runs differ."""
 
-    def analyze(self, run: Measurement, earlier: Profile | None) -> Profile: ...
+    def analyze(self, run: Measurement, earlier: Analysis | None) -> Analysis: ...
 
     def release(self) -> None: ...

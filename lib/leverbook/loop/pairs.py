@@ -13,7 +13,7 @@ from leverbook.errors import InputError
 from leverbook.loop.history import History, Stop
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration
-from leverbook.loop.measurement import FOM_LABELS, NOT_RUN, Bench, Measurement
+from leverbook.loop.measurement import FOM_LABELS, NOT_RUN, Executor, Measurement
 from leverbook.loop.trial import MAX_VOID_PAIRS, Pair, Trial, Void, format_ratio, no_figure
 
 MAX_MISHAPS = 3
@@ -23,7 +23,7 @@ SCHEDULER_WAITS_S = (30, 120, 600, 1800)
 HOW_TO_EXTEND = "To extend it, raise the budget and name its folder with --out."
 
 
-class Book(Protocol):
+class EventLog(Protocol):
     """The part of a ledger that running needs."""
 
     events: list[Event]
@@ -40,21 +40,21 @@ class Runner:
 
     def __init__(
         self,
-        ledger: Book,
-        make_bench: Callable[[History], Bench],
+        ledger: EventLog,
+        make_executor: Callable[[History], Executor],
         listen: Callable[[History, str, str], None],
     ) -> None:
         self.ledger = ledger
         self.history = History(ledger.events)
         self.is_halted = False
-        self._make_bench, self._listen = make_bench, listen
+        self._make_executor, self._listen = make_executor, listen
         self._voids_in_a_row = 0
-        self._holds_nodes = False
+        self._has_nodes = False
 
     @cached_property
-    def bench(self) -> Bench:
+    def executor(self) -> Executor:
         # On demand, so that a finished campaign's story needs neither workload nor cluster.
-        return self._make_bench(self.history)
+        return self._make_executor(self.history)
 
     def record(self, kind: str, message: str, /, **fields: Any) -> None:
         self.history.apply(self.ledger.append(kind, message, **fields))
@@ -66,11 +66,11 @@ class Runner:
 
     def release(self) -> None:
         """Give back the nodes that this process used. A killed one's job is left to be found."""
-        if self._holds_nodes:
-            self._holds_nodes = False
+        if self._has_nodes:
+            self._has_nodes = False
             # A scheduler that cannot be reached has already failed a run, and said why.
             with suppress(InputError):
-                self.bench.release()
+                self.executor.release()
 
     def may_start(self, runs: int) -> bool:
         """Tell whether the user and the budget allow this many more runs; halt if not."""
@@ -99,8 +99,8 @@ class Runner:
             if label not in self.history.runs:
                 if not self.may_start(1):
                     break
-                bench, self._holds_nodes = self.bench, True
-                self._record_run(run := bench.run(label, configuration, profile))
+                executor, self._has_nodes = self.executor, True
+                self._record_run(run := executor.run(label, configuration, profile))
                 if run.was_turned_away and waits_s:
                     self._wait(waits_s.pop(0))
                 else:
@@ -170,12 +170,12 @@ class Runner:
             # By the final checks these levers have run many times, so one crash is forgiven.
             is_forgiven = trial.is_final and not any(pair.candidate.crash for pair in trial.pairs)
             return Void("crash", candidate.crash) if is_forgiven else None
-        if differences := self.bench.differences(control, candidate):
+        if differences := self.executor.differences(control, candidate):
             return Void("platform", differences[0])
         return None
 
     def _record_run(self, run: Measurement) -> None:
-        for host, reason in self.bench.bad_nodes.items():
+        for host, reason in self.executor.bad_nodes.items():
             if host not in self.history.bad_nodes:
                 self.record("bad_node", f"{host} is excluded: {reason}", host=host, reason=reason)
         known = next((name for name in FOM_LABELS if run.foms.get(name)), None)

@@ -40,7 +40,7 @@ class _Advice:
     reason: str = ""
 
 
-def why_barred(lever: Lever, stack: Stack) -> str | None:
+def why_blocked(lever: Lever, stack: Stack) -> str | None:
     """Say why a lever must not run on this stack. What is unknown of the stack lifts no block."""
     for finding in _findings_here(lever, stack):
         if finding.status == "blocked":

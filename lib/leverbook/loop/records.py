@@ -12,7 +12,7 @@ import yaml
 
 from leverbook.errors import Exit
 from leverbook.files import write_text
-from leverbook.loop.final_checks import Finale, plan_final_checks
+from leverbook.loop.final_checks import FinalChecks, plan_final_checks
 from leverbook.loop.history import History, Iteration
 from leverbook.loop.levers import Finding, Lever, Status, merge_catalogs, write_catalog
 from leverbook.loop.measurement import FOM_LABELS
@@ -26,43 +26,43 @@ _METRIC_NAMES = {
 
 
 @dataclass(frozen=True)
-class Standing:
+class FinalVerdict:
     """Where a tried lever stands once the final checks have had their say."""
 
     verdict: str
     reason: str
 
 
-def standing(step: Iteration, finale: Finale) -> Standing:
+def standing(step: Iteration, checks: FinalChecks) -> FinalVerdict:
     if not (outcome := step.outcome):
-        return Standing("unfinished", "The campaign stopped before it was decided.")
+        return FinalVerdict("unfinished", "The campaign stopped before it was decided.")
     if not step.is_accepted:
-        return Standing(outcome.verdict, outcome.reason)
-    left_out = finale.left_out.get(step.lever.id)
-    if step.lever not in finale.kept.levers and left_out and left_out.outcome:
-        return Standing("dropped", f"Its gain did not show again. {left_out.outcome.reason}")
-    if step.lever not in finale.kept.in_force:
-        return Standing("replaced", f"{outcome.reason} A later lever took its place.")
-    if not (finale.confirmation and (confirmed := finale.confirmation.outcome)):
-        return Standing("provisional", f"{outcome.reason} Fresh runs have yet to confirm it.")
+        return FinalVerdict(outcome.verdict, outcome.reason)
+    left_out = checks.left_out.get(step.lever.id)
+    if step.lever not in checks.kept.levers and left_out and left_out.outcome:
+        return FinalVerdict("dropped", f"Its gain did not show again. {left_out.outcome.reason}")
+    if step.lever not in checks.kept.in_force:
+        return FinalVerdict("replaced", f"{outcome.reason} A later lever took its place.")
+    if not (checks.confirmation and (confirmed := checks.confirmation.outcome)):
+        return FinalVerdict("provisional", f"{outcome.reason} Fresh runs have yet to confirm it.")
     if confirmed.verdict != "accept":
-        return Standing("dropped", f"Fresh runs did not confirm the gain. {confirmed.reason}")
-    return Standing("accept", outcome.reason)
+        return FinalVerdict("dropped", f"Fresh runs did not confirm the gain. {confirmed.reason}")
+    return FinalVerdict("accept", outcome.reason)
 
 
 def conclusion(history: History) -> str:
     """Say in a sentence what the campaign has shown."""
-    finale, tried = (
+    checks, tried = (
         plan_final_checks(history),
         sum(bool(step.outcome) for step in history.iterations),
     )
-    if speedup := finale.speedup:
+    if speedup := checks.speedup:
         return (
             f"{_METRIC_NAMES[history.rule.metric]} improved by "
-            f"{format_interval(speedup, '95% interval: ')} with {' + '.join(finale.winner.ids)}."
+            f"{format_interval(speedup, '95% interval: ')} with {' + '.join(checks.winner.ids)}."
         )
-    if finale.pending:
-        return f"No gain is shown yet: {', '.join(finale.kept.ids)} must still be confirmed."
+    if checks.pending:
+        return f"No gain is shown yet: {', '.join(checks.kept.ids)} must still be confirmed."
     if history.best.levers:
         return f"No gain was shown: fresh runs did not confirm {', '.join(history.best.ids)}."
     if not tried:
@@ -72,9 +72,9 @@ def conclusion(history: History) -> str:
 
 def result_fields(history: History, is_told: bool) -> dict[str, Any]:
     """Return the fields of `result.json`. Until the story `is_told`, a campaign is running."""
-    finale, stop = plan_final_checks(history), history.stop
+    checks, stop = plan_final_checks(history), history.stop
     state = "running" if not (is_told and stop) else stop.state
-    if state == "finished" and finale.pending:
+    if state == "finished" and checks.pending:
         state = "paused"
     has_failed = bool(stop and stop.state == "failed") or not history.first_run
     skipped = [
@@ -87,9 +87,9 @@ def result_fields(history: History, is_told: bool) -> dict[str, Any]:
         "state": state,
         "stop_reason": stop and stop.reason,
         "metric": history.rule.metric,
-        "accepted": finale.winner.ids,
-        "speedup": finale.speedup and finale.speedup.ratios,
-        "levers": [_lever_fields(step, finale) for step in history.iterations] + skipped,
+        "accepted": checks.winner.ids,
+        "speedup": checks.speedup and checks.speedup.ratios,
+        "levers": [_lever_fields(step, checks) for step in history.iterations] + skipped,
         "untried": [lever.id for lever in history.untried if not history.skipped.get(lever.id)],
         "bad_nodes": history.bad_nodes,
         "node_hours": history.node_hours,
@@ -98,13 +98,13 @@ def result_fields(history: History, is_told: bool) -> dict[str, Any]:
 
 def caveats(history: History) -> list[str]:
     """Return what a reader should know before trusting the result."""
-    finale = plan_final_checks(history)
+    checks = plan_final_checks(history)
     found = [profile.problem for profile in history.profiles if profile.problem]
     if not history.setup.workload:
         found.append("This campaign is a simulation: its runs and figures are made up.")
     if history.rule.metric != history.setup.rule.metric:
         found.append("Levers are judged on step time: the workload gives no samples_per_step.")
-    if confirmation := finale.confirmation:
+    if confirmation := checks.confirmation:
         outcome = confirmation.outcome
         if outcome and outcome.verdict == "accept" and outcome.loss.status != "held":
             found.append(str(outcome.loss))
@@ -112,11 +112,11 @@ def caveats(history: History) -> list[str]:
         f"The gain of {step.lever.id} may come from batches that the loader fetched before the "
         "timed steps. Raise warmup_steps to its workers times its prefetch_factor, or raise steps."
         for step in history.iterations
-        if step.lever in finale.kept.in_force and _may_be_prefetched(step, history)
+        if step.lever in checks.kept.in_force and _may_be_prefetched(step, history)
     ]
     found += [
         f"A run of the accepted levers failed in the final checks. {pair.void.reason}"
-        for trial in finale.trials
+        for trial in checks.trials
         for pair in trial.pairs
         if pair.void and pair.void.cause == "crash"
     ]
@@ -158,8 +158,8 @@ def write_foms(folder: Path, history: History) -> None:
 
 def write_lessons(folder: Path, history: History) -> None:
     """Write the catalog with what was learned of each lever, and the nodes to avoid."""
-    finale = plan_final_checks(history)
-    learned = [_learned(step, finale, history) for step in history.iterations]
+    checks = plan_final_checks(history)
+    learned = [_learned(step, checks, history) for step in history.iterations]
     write_catalog(folder / "learned.yaml", merge_catalogs(history.setup.catalog, learned))
     if history.bad_nodes:
         lines = (f"# {' '.join(why.split())}\n{host}\n" for host, why in history.bad_nodes.items())
@@ -172,11 +172,11 @@ def _may_be_prefetched(step: Iteration, history: History) -> bool:
     return after > before and (low or 1) * (1 - after) <= 1 - before
 
 
-def _lever_fields(step: Iteration, finale: Finale) -> dict[str, Any]:
+def _lever_fields(step: Iteration, checks: FinalChecks) -> dict[str, Any]:
     decision = step.decision
     return {
         "id": step.lever.id,
-        **vars(standing(step, finale)),
+        **vars(standing(step, checks)),
         "iteration": step.number,
         "picked_because": step.pick.reason,
         "predicted_speedup": step.pick.predicted_speedup,
@@ -186,11 +186,11 @@ def _lever_fields(step: Iteration, finale: Finale) -> dict[str, Any]:
     }
 
 
-def _learned(step: Iteration, finale: Finale, history: History) -> Lever:
-    stands = standing(step, finale)
+def _learned(step: Iteration, checks: FinalChecks, history: History) -> Lever:
+    stands = standing(step, checks)
     statuses: dict[str, Status] = {
         "accept": "accepted",
-        "replaced": "accepted" if finale.speedup else "inconclusive",
+        "replaced": "accepted" if checks.speedup else "inconclusive",
         "reject": "regressed",
         "failed": "blocked",
         **dict.fromkeys(("inconclusive", "provisional", "dropped", "diagnostic"), "inconclusive"),

@@ -13,15 +13,15 @@ from leverbook.loop.campaign import Campaign
 from leverbook.loop.history import History, Setup
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import Bench, Claim, Measurement, Profile
-from leverbook.loop.pairs import Book, Runner
+from leverbook.loop.measurement import Executor, Claim, Measurement, Analysis
+from leverbook.loop.pairs import EventLog, Runner
 from leverbook.loop.stack import Stack
 
 _STEPS, _SAMPLES_PER_STEP, _STEP_TIME_S, _POWER_W = 40, 256, 0.5, 4800
 
 
 @dataclass
-class SimulatedBench:
+class SimulatedExecutor:
     """Runs whose speed is the product of their levers' true speed-ups, times log-normal noise."""
 
     speedups: dict[str, float] = field(default_factory=dict)
@@ -78,14 +78,14 @@ class SimulatedBench:
     def differences(self, first: Measurement, second: Measurement) -> list[str]:
         return []
 
-    def analyze(self, run: Measurement, earlier: Profile | None) -> Profile:
+    def analyze(self, run: Measurement, earlier: Analysis | None) -> Analysis:
         saved = self._saved.get(run.name, {})
         left = 1 - sum(saved.values())
         claims = [
             Claim(kind, max(0, share - saved.get(kind, 0)) / left, "verified")
             for kind, share in self.shares.items()
         ]
-        return Profile(run.name, run.levers, claims)
+        return Analysis(run.name, run.levers, claims)
 
     def release(self) -> None:
         pass
@@ -124,13 +124,13 @@ class MemoryLedger:
 
 def simulate_campaign(
     setup: Setup,
-    bench: Bench,
-    ledger: Book | None = None,
+    executor: Executor,
+    ledger: EventLog | None = None,
     folder: Path = Path(),
     listen: Callable[[History, str, str], None] = lambda *_: None,
 ) -> Campaign:
     """Run a whole campaign in this process, in the order of the two notebooks."""
-    runner = Runner(ledger or MemoryLedger(), lambda _: bench, listen)
+    runner = Runner(ledger or MemoryLedger(), lambda _: executor, listen)
     runner.record("start", "A simulated campaign.", setup=setup)
     campaign = Campaign(folder, runner)
     history = campaign.history
@@ -159,9 +159,9 @@ _SAMPLE_LEVERS = [
 SAMPLE = Setup(catalog=_SAMPLE_LEVERS)
 
 
-def sample_bench(history: History) -> SimulatedBench:
+def sample_executor(history: History) -> SimulatedExecutor:
     """Return the machine of the notebooks' sample."""
-    return SimulatedBench(
+    return SimulatedExecutor(
         speedups={"workers_8": 1.55, "fused_adam": 1.07, "channels_112": 0.91},
         crashing=frozenset({"batch_512"}),
         shares={"dataloader": 0.38, "communication": 0.09, "host_dispatch": 0.07},

@@ -12,10 +12,10 @@ from leverbook.loop.campaign import Campaign
 from leverbook.loop.folders import campaign_folder, find_campaign
 from leverbook.loop.history import Budget, History, Setup
 from leverbook.loop.ledger import LEDGER, Ledger
-from leverbook.loop.measurement import Bench
+from leverbook.loop.measurement import Executor
 from leverbook.loop.pairs import Runner
 from leverbook.loop.records import write_foms
-from leverbook.loop.simulation import SAMPLE, sample_bench, simulate_campaign
+from leverbook.loop.simulation import SAMPLE, sample_executor, simulate_campaign
 from leverbook.loop.trial import Rule
 
 Tell = Callable[[str], None]
@@ -45,8 +45,8 @@ def open_campaign(
     history = runner.history
     try:
         if history.first_run:
-            history.setup.insist_on_same(setup, folder)
-        runner.bench.preflight()
+            history.setup.check_same(setup, folder)
+        runner.executor.preflight()
     except BaseException:
         runner.ledger.close()
         raise
@@ -70,20 +70,20 @@ def reopen_campaign(
                 f"{folder}: holds no campaign; run `leverbook optimize` or iter.ipynb."
             )
         listen = partial(_listen, folder, tell)
-        simulate_campaign(SAMPLE, sample_bench(History()), Ledger(folder), folder, listen).close()
+        simulate_campaign(SAMPLE, sample_executor(History()), Ledger(folder), folder, listen).close()
     return Campaign(folder, _runner(folder, tell))
 
 
 def _runner(folder: Path, tell: Tell, setup: Setup | None = None) -> Runner:
-    def make_bench(history: History) -> Bench:
-        from leverbook.loop.executor import JobBench
+    def make_executor(history: History) -> Executor:
+        from leverbook.loop.executor import JobExecutor
 
         current = setup or history.setup
         return (
-            JobBench(current, history, folder, tell) if current.workload else sample_bench(history)
+            JobExecutor(current, history, folder, tell) if current.workload else sample_executor(history)
         )
 
-    return Runner(Ledger(folder), make_bench, partial(_listen, folder, tell))
+    return Runner(Ledger(folder), make_executor, partial(_listen, folder, tell))
 
 
 def _listen(folder: Path, tell: Tell, history: History, kind: str, message: str) -> None:

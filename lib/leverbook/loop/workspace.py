@@ -34,7 +34,7 @@ MAX_ENTRIES = 500_000
 Files = dict[str, list[int]]
 
 
-class Watch:
+class FolderWatch:
     """A folder's state before a run, kept in `record` so that it outlives a kill.
 
     `typed` are files that only people change, perhaps while the run waits in a queue.

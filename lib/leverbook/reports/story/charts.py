@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from leverbook.loop import FOM_LABELS, Decision, Profile, Trial, format_interval
+from leverbook.loop import FOM_LABELS, Decision, Analysis, Trial, format_interval
 from leverbook.reports.charts import BAD, GOOD, MUTED, PALETTE, WARN, WIDTH, alt
 
 _CROSS = "M-1,-0.7L-0.7,-1L0,-0.3L0.7,-1L1,-0.7L0.3,0L1,0.7L0.7,1L0,0.3L-0.7,1L-1,0.7L-0.3,0Z"
@@ -101,7 +101,7 @@ def pairs_chart(trial: Trial, names: tuple[str, str] = ("without", "with")) -> A
     return (links + points).properties(width=WIDTH, height=alt.Step(26))
 
 
-def shift_chart(before: Profile | None, after: Profile | None) -> Any:
+def shift_chart(before: Analysis | None, after: Analysis | None) -> Any:
     """Draw the verified time at stake by kind, before and after a change."""
     if not (before and after) or before.problem or after.problem:
         return None

@@ -11,7 +11,7 @@ import pandas as pd
 from leverbook.loop import (
     FOM_LABELS,
     Candidate,
-    Finale,
+    FinalChecks,
     History,
     Iteration,
     Measurement,
@@ -59,9 +59,9 @@ def pair_table(trial: Trial) -> pd.DataFrame:
 
 def lever_table(history: History) -> pd.DataFrame:
     """Return a row for each iteration, with its speed over the original where it was timed."""
-    finale, level, rows = plan_final_checks(history), 1.0, []
+    checks, level, rows = plan_final_checks(history), 1.0, []
     for step in history.iterations:
-        stands, predicted = standing(step, finale), step.pick.predicted_speedup
+        stands, predicted = standing(step, checks), step.pick.predicted_speedup
         decision = step.decision
         ratios = {
             name: level * getattr(decision, name) if decision else None
@@ -87,12 +87,12 @@ def lever_table(history: History) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def check_table(finale: Finale) -> pd.DataFrame:
+def check_table(checks: FinalChecks) -> pd.DataFrame:
     """Return a row for each of the final checks."""
-    questions = [f"Is {name} needed?" for name in finale.left_out]
-    questions.append(f"Does {' + '.join(finale.kept.ids)} beat the original?")
+    questions = [f"Is {name} needed?" for name in checks.left_out]
+    questions.append(f"Does {' + '.join(checks.kept.ids)} beat the original?")
     rows = []
-    for question, trial in zip(questions, finale.trials, strict=False):
+    for question, trial in zip(questions, checks.trials, strict=False):
         outcome = trial.outcome
         answer = "unfinished" if not outcome else "yes" if outcome.verdict == "accept" else "no"
         evidence = outcome and f"{outcome.reason} {outcome.loss}"
