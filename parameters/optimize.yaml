@@ -1,6 +1,7 @@
 # leverbook optimize -f parameters/optimize.yaml
 # Paths are from the working directory. Every value but the workload is the default.
 workload: parameters/workloads/ddp/workload.yaml
+command: # or else a command, as you would type it
 site: # a site file; this machine if empty
 levers: [] # more catalogs, such as an earlier campaign's learned.yaml
 exclude: [] # nodes to avoid: host lists, or files of them
@@ -16,5 +17,7 @@ loss_tolerance: 0.1
 max_iterations: 20
 max_node_hours:
 patience: 6
+search_runs: # the screening runs of a search; a third of its grid if empty
+try_all: false # true tries also the levers for which the profile shows nothing to win
 
 adviser: # an LLM that chooses among the levers, as provider/model; none if empty

@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-from dataclasses import dataclass, field, replace
 from unittest.mock import Mock
 
 import pytest
@@ -15,55 +14,18 @@ from leverbook.loop.final_checks import plan_final_checks
 from leverbook.loop.history import History, Setup, WorkloadValues
 from leverbook.loop.ledger import Ledger, read_events
 from leverbook.loop.levers import read_catalog
-from leverbook.loop.measurement import Claim, Analysis
+from leverbook.loop.measurement import Analysis, Claim
 from leverbook.loop.picker import ask_adviser, rank_levers
 from leverbook.loop.records import write_lessons
 from leverbook.loop.simulation import (
     SAMPLE,
     MemoryLedger,
-    SimulatedExecutor,
     sample_executor,
     simulate_campaign,
 )
 from leverbook.loop.stack import Conditions
 from leverbook.reports import story
-from support.simulated import lever
-
-
-@dataclass
-class Executor(SimulatedExecutor):
-    """`tamper` returns the fields to change in a run."""
-
-    tamper: object = lambda run: None
-    differing: object = lambda run: False
-    made: list = field(default_factory=list)
-    spread: float = 0.003
-
-    def run(self, name, configuration, profile):
-        run = super().run(name, configuration, profile)
-        self.made.append(name)
-        return replace(run, **self.tamper(run) or {})
-
-    def differences(self, first, second):
-        return ["The partition modes differ."] if self.differing(second) else []
-
-
-def run_campaign(levers, executor, **setup):
-    catalog = [lever(entry) if isinstance(entry, str) else entry for entry in levers]
-    history = simulate_campaign(Setup(catalog=catalog, **setup), executor).history
-    return history, result_fields(history, is_told=True)
-
-
-def verdicts(result):
-    return {entry["id"]: entry["verdict"] for entry in result["levers"]}
-
-
-def scaled(run, factor):
-    return {"foms": run.foms | {"samples_per_s": run.foms["samples_per_s"] * factor}}
-
-
-def only_with(name, change):
-    return lambda run: name in run.levers and (change(run) if callable(change) else change)
+from support.simulated import Executor, lever, only_with, run_campaign, scaled, verdicts
 
 
 def test_real_gains_stack_and_the_rest_is_rejected():
@@ -116,16 +78,18 @@ def test_a_lucky_placebo_is_left_out_at_the_end():
 def test_dropping_a_lever_brings_back_the_one_it_replaced():
     four, eight = (lever(f"w{n}", env={"WORKERS": str(n)}) for n in (4, 8))
     lucky = only_with("w8", lambda run: run.name.startswith("02") and scaled(run, 1.05))
-    assert run_campaign([four, eight], Executor({"w4": 2, "w8": 2}, tamper=lucky))[1]["accepted"] == [
-        "w4"
-    ]
+    assert run_campaign([four, eight], Executor({"w4": 2, "w8": 2}, tamper=lucky))[1][
+        "accepted"
+    ] == ["w4"]
     _, result = run_campaign([four, eight], Executor({"w4": 2, "w8": 3}))
     assert (result["accepted"], verdicts(result)["w4"]) == (["w8"], "replaced")
 
 
 @pytest.mark.parametrize("alone", [{"not_in_effect": ["No proof."]}, {"crash": "Needs workers."}])
 def test_a_lever_that_another_depends_on_survives_being_left_out(alone):
-    executor = Executor({"workers": 1.05, "keep": 2}, tamper=lambda run: run.levers == ["keep"] and alone)
+    executor = Executor(
+        {"workers": 1.05, "keep": 2}, tamper=lambda run: run.levers == ["keep"] and alone
+    )
     history, result = run_campaign(["workers", "keep"], executor)
     assert any(name.startswith("without-workers") for name in history.runs)
     assert (result["accepted"], result["state"]) == (["workers", "keep"], "finished")
@@ -165,9 +129,9 @@ def test_a_doubled_batch_is_judged_on_samples_though_its_epoch_is_longer():
 
     assert run_campaign(["batch"], Executor(tamper=only_with("batch", doubled)))[1]["accepted"]
     by_step = Rule(metric="step_time_s")
-    assert not run_campaign(["batch"], Executor(tamper=only_with("batch", doubled)), rule=by_step)[1][
-        "accepted"
-    ]
+    assert not run_campaign(["batch"], Executor(tamper=only_with("batch", doubled)), rule=by_step)[
+        1
+    ]["accepted"]
 
 
 def test_a_smaller_step_is_no_gain_in_step_time():
@@ -327,7 +291,9 @@ def test_a_broken_node_does_not_count_against_the_lever(tmp_path):
 
 @pytest.mark.parametrize("failure", [{"mishap": "sbatch failed."}, {"crash": "The disk is full."}])
 def test_when_every_run_fails_no_lever_is_blamed(failure):
-    _, result = run_campaign(["a", "b"], Executor(tamper=lambda run: run.name[:2] != "00" and failure))
+    _, result = run_campaign(
+        ["a", "b"], Executor(tamper=lambda run: run.name[:2] != "00" and failure)
+    )
     assert (result["state"], result["exit_code"]) == ("failed", 1)
     assert verdicts(result) == {"a": "unfinished"}
 
@@ -388,17 +354,15 @@ def test_levers_are_picked_by_time_at_stake_risk_and_record():
         lever("major", helps=["dataloader"]),
         lever("planned", predicted_speedup=1.5),
     ]
-    _, result = run_campaign(levers, Executor(shares={"dataloader": 0.5, "communication": 0.15}))
-    assert list(verdicts(result)) == [
-        "major",
-        "planned",
-        "risky",
-        "minor",
-        "regressed",
-        "unrelated",
-    ]
+    history, result = run_campaign(
+        levers, Executor(shares={"dataloader": 0.5, "communication": 0.15})
+    )
+    assert result["levers"][0]["id"] == "major"
+    history.iterations = []
+    order = [found.pick.lever.id for found in rank_levers(levers, history)]
+    assert order == ["major", "planned", "risky", "minor", "regressed", "unrelated"]
     assert result["levers"][0]["predicted_speedup"] == pytest.approx(2)
-    assert "dataloader (50.0%)" in result["levers"][0]["picked_because"]
+    assert "data loader (50.0%)" in result["levers"][0]["picked_because"]
 
 
 def test_only_verified_claims_count():
@@ -487,7 +451,9 @@ def test_it_converges_unless_a_claim_points_at_what_is_left():
 
 def test_a_stop_file_pauses_after_the_run_under_way(tmp_path):
     stop = tmp_path / "STOP"
-    executor = Executor({"a": 2}, tamper=lambda run: run.name == "02-b-1-candidate" and stop.touch())
+    executor = Executor(
+        {"a": 2}, tamper=lambda run: run.name == "02-b-1-candidate" and stop.touch()
+    )
 
     def go_on():
         campaign = simulate_campaign(

@@ -2,9 +2,12 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+from hypothesis import given
 
 from leverbook import InputError
 from leverbook.files import shipped
@@ -12,6 +15,7 @@ from leverbook.jobs import load_workload
 from leverbook.loop.levers import Finding, read_catalog, read_levers, write_catalog
 from leverbook.loop.picker import why_blocked
 from leverbook.loop.stack import Conditions, Stack
+from support.mutations import mutated_bytes
 from support.simulated import lever
 
 MI355X = Stack("AMD Instinct MI355X", "amd", "2", "2.10.0+rocm7.2.2.git40d237bf", "7.2.53211", "")
@@ -47,6 +51,7 @@ def test_values_stay_as_typed(tmp_path):
         ("levers: [{id: ../a, env: {A: 1}}]", "cannot name a folder"),
         ("levers: [{id: a, env: {A B: 1}}]", "cannot name a variable"),
         ("levers: [{id: a, env: {A: 1}, helps: [data_loader]}]", "did you mean 'dataloader'"),
+        ("levers: [{id: a, env: {A: 1}, mends: [slow_load]}]", "did you mean 'slow_loader'"),
         ("levers: [{id: a, hook: absent.py}]", "does not exist"),
         ("levers: [{id: a, hook: ~nobody-here/a.py}]", "does not exist"),
         ('levers: [{id: a, env: {A: "\\0"}}]', "no program can take"),
@@ -61,6 +66,20 @@ def test_a_bad_catalog_is_refused_by_name(tmp_path, text, words):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InputError, match=f"c.yaml.*{re.escape(words)}"):
         read_catalog(tmp_path / "c.yaml")
+
+
+CATALOG = """format: 1
+levers:
+  - {id: a, settings: {b: 1}, env: {C: d}, helps: [compute], mends: [slow_loader], needs: [ranks]}
+  - {id: e, env: {F: 1}, when: {torch: ">=2.4", gpu: [MI300]}, startup_s: 3, proof: "g+"}
+"""
+
+
+@given(data=mutated_bytes(CATALOG))
+def test_a_mutated_catalog_is_read_or_refused(tmp_path, data):
+    (tmp_path / "c.yaml").write_bytes(data)
+    with suppress(InputError):
+        assert all(found.change for found in read_catalog(tmp_path / "c.yaml"))
 
 
 def test_a_lever_may_empty_a_setting_or_unset_a_variable(tmp_path):
@@ -121,8 +140,9 @@ def test_hydragnns_levers_change_settings_that_its_workload_uses():
 
 def test_the_general_catalog_knows_its_vendors():
     amd, nvidia, cpu = (runnable("pytorch", stack) for stack in (MI355X, H100, CPU))
-    assert amd - nvidia == {"rccl_high_priority", "rccl_channels_112", "tunable_op", "hipblaslt"}
-    assert nvidia - amd == {"nccl_high_priority", "cuda_malloc_async", "tf32"}
+    only_amd = {"rccl_high_priority", "rccl_channels_112", "tunable_op", "hipblaslt"}
+    assert amd - nvidia == only_amd | {"ck_attention"}
+    assert nvidia - amd == {"nccl_high_priority", "cuda_malloc_async", "tf32", "cudnn_attention"}
     assert {"loader_workers_4", "compile"} <= cpu < amd & nvidia
 
 
@@ -144,7 +164,8 @@ def test_a_model_name_is_matched_whole():
 
 
 SCRIPT = """
-import os, runpy, sys, torch
+import gc, os, runpy, sys, torch
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
 for hook in sys.argv[1:]:
     runpy.run_path(hook)
 from torch import nn
@@ -153,18 +174,29 @@ from torch.utils.data import ChainDataset, DataLoader
 loader = DataLoader(list(torch.ones(8, 4)), 4)
 assert (loader.num_workers, loader.prefetch_factor, loader.persistent_workers) == (4, 4, True)
 assert loader.pin_memory and DataLoader(ChainDataset([])).num_workers == 0
-assert torch.backends.cudnn.benchmark
+assert torch.backends.cudnn.benchmark and gc.get_threshold()[0] == 100_000
+torch.cuda.empty_cache()
 
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 class MACEStack(nn.Module):
     def forward(self, x):
         return x + 1
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(2, 2, 3, padding=1)
+        self.attention = nn.MultiheadAttention(4, 1)
+    def forward(self, x):
+        x = self.convolution(x.view(1, 2, 2, 2)).reshape(2, 4)
+        x, weights = self.attention(x, x, x)
+        assert weights is None
+        return x
 linear, seen, compiled = nn.Linear(4, 4), [], []
 linear.register_forward_hook(lambda *call: seen.append(call[2].dtype))
 # Code generation takes a minute, and is PyTorch's to test.
 torch.compile = lambda function, mode: compiled.append(mode) or function
-model = nn.parallel.DistributedDataParallel(nn.Sequential(MACEStack(), linear))
+model = nn.parallel.DistributedDataParallel(nn.Sequential(MACEStack(), Mixer(), linear))
 optimizer = torch.optim.AdamW(model.parameters())
 for _ in range(2):
     output = model(torch.ones(2, 4))
@@ -173,6 +205,7 @@ for _ in range(2):
 assert optimizer.defaults["fused"] and model.gradient_as_bucket_view
 assert model.bucket_bytes_cap == 100 * 2**20
 assert (seen[-1], output.dtype, compiled) == (torch.bfloat16, torch.float32, ["default"])
+assert model.module[1].convolution.weight.is_contiguous(memory_format=torch.channels_last)
 assert isinstance(model.module[0], torch.jit.ScriptModule)
 # Gloo's threads can abort the process as Python ends.
 sys.stdout.flush()
@@ -180,11 +213,19 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_the_shipped_hooks_change_real_pytorch_and_prove_it(tmp_path):
     if not find_spec("torch"):
         pytest.skip("PyTorch is not installed")
     levers = [found for found in catalog("pytorch").values() if found.hook]
-    levers = [found for found in levers if found.id not in ("loader_workers_8", "compile_graphs")]
+    alternatives = ("loader_workers_8", "compile_graphs", "ddp_buckets_10")
+    levers = [found for found in levers if found.id not in alternatives]
+    # PyTorch compresses to bfloat16 only on a GPU.
+    half = lever("half", env={"LEVER_GRADIENT_COMPRESSION": "fp16"}, proof="compression=fp16")
+    levers = [
+        replace(half, hook=found.hook) if found.id == "ddp_bf16_compress" else found
+        for found in levers
+    ]
     levers.append(catalog("hydragnn-mi355x")["torch_jit_script"])
     env = {name: value for found in levers for name, value in found.env.items()}
     (tmp_path / "train.py").write_text(SCRIPT)

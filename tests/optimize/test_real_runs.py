@@ -22,6 +22,7 @@ from support import LEVERBOOK, ROOT, leverbook, read_result
 from support.browser import open_report
 from support.cluster import running_cluster
 
+pytestmark = pytest.mark.slow
 GAIN = {"id": "workers_4", "settings": {"workers": 4}, "helps": ["dataloader"]}
 
 
@@ -89,7 +90,7 @@ def test_a_killed_campaign_finds_the_gain_and_survives_the_crash(campaign):
 
 def test_the_pick_came_from_the_profile_and_the_loss_was_checked(campaign):
     gain = read_result(campaign)["levers"][0]
-    assert "dataloader" in gain["picked_because"]
+    assert "data loader" in gain["picked_because"]
     assert gain["predicted_speedup"] >= 2
     assert gain["loss"] == "held"
 
@@ -98,7 +99,7 @@ def test_the_story_draws_and_its_links_lead_somewhere(campaign, browser):
     page = open_report(browser, campaign / "report.html")
     text = page.inner_text("body")
     assert "95% interval" in text and "workers: '4'" in text
-    assert page.locator(".lb-chart").count() == 3
+    assert page.locator(".lb-chart").count() == 4
     links = {
         link.inner_text(): link.get_attribute("href")
         for link in page.locator("a[href^='./']").all()
@@ -110,7 +111,9 @@ def test_the_story_draws_and_its_links_lead_somewhere(campaign, browser):
         "Log of the failure",
     } <= links.keys()
     assert all((campaign / target).exists() for target in links.values())
-    open_report(browser, campaign / "iterations" / "01-workers_4" / "report.html")
+    page = open_report(browser, campaign / "iterations" / "01-workers_4" / "report.html")
+    page.click("text=The whole campaign")
+    assert page.url == (campaign / "report.html").as_uri()
 
 
 def test_on_slurm_it_finds_its_job_again_and_keeps_each_iteration_on_one(tmp_path):
@@ -142,8 +145,9 @@ def test_papermill_alone_advances_one_iteration_at_a_time(tmp_path):
             "out",
             out,
         ]
-        subprocess.run(command, check=True, capture_output=True)
+        told = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         result = read_result(out)
+        assert result["summary"] in told and "accepted, until the final checks" in told
         assert sum("iteration" in lever for lever in result["levers"]) == iterations
         assert (result["state"], result["accepted"]) == ("running", [])
 

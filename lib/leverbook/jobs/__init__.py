@@ -10,6 +10,7 @@ from leverbook.jobs.node_probe import NodeProbe, site_limits
 from leverbook.jobs.requests import placeholder_values, schedule, site_variables
 from leverbook.jobs.scaling import scaled_workloads, scaling_kind, scaling_table
 from leverbook.jobs.site import Site, load_site
+from leverbook.jobs.standalone import standalone_script
 from leverbook.jobs.this_process import measure_this_process
 from leverbook.jobs.workload import Workload, example_workload, load_workload, stated_keys
 from leverbook.runs import Failure, Run, is_run, read_run
@@ -47,6 +48,7 @@ __all__ = [
     "schedule",
     "site_limits",
     "site_variables",
+    "standalone_script",
     "stated_keys",
     "unfinished_folder",
     "workload_from_command",

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from leverbook.errors import InputError
+from leverbook.loop import screening
+from leverbook.loop.cost import forecast
 from leverbook.loop.decision import FIRST_LOOK
 from leverbook.loop.final_checks import FinalChecks, most_final_runs, plan_final_checks
 from leverbook.loop.history import History, Iteration, Stop
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import Measurement, Analysis
+from leverbook.loop.measurement import Analysis, Measurement
 from leverbook.loop.pairs import HOW_TO_EXTEND, Runner
-from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_blocked
+from leverbook.loop.picker import Candidate, ask_adviser, rank_levers, why_blocked, why_unpromising
+from leverbook.loop.sources import edited
+from leverbook.loop.targets import why_no_op
 from leverbook.loop.trial import Outcome, Trial, no_figure
+from leverbook.loop.winner import WINNER, remove_winner
 from leverbook.loop.workspace import FolderWatch
 
 if TYPE_CHECKING:
     from leverbook.adviser import Adviser
 
 _FILES_NAMED = 5
+# The campaign whose story so far is being written, by a notebook inside the one that has it open.
+being_reported: ContextVar[History | None] = ContextVar("being_reported", default=None)
 
 
 class Campaign:
@@ -46,8 +54,13 @@ class Campaign:
     def check_workload(self) -> None:
         """Run the workload once, and stop unless it can be measured and safely run again."""
         history, runner = self.history, self._runner
-        if history.first_run or not runner.may_start(1):
-            return
+        if not history.first_run and runner.may_start(1):
+            self._first_run()
+        if history.first_run and not history.sources and (sources := runner.executor.sources()):
+            runner.record("sources", f"Watching {len(sources)} files for edits.", sources=sources)
+
+    def _first_run(self) -> None:
+        history, runner = self.history, self._runner
         name = f"00-first-{len(history.refusals) + 1}"
         folder = None if history.setup.allow_changes else runner.executor.workload_folder
         last = history.refusals[-1] if history.refusals else None
@@ -94,6 +107,34 @@ class Campaign:
                 runner.record("profile", f"{name}: {profile}", profile=profile)
         return history.profile_of(configuration)
 
+    def forecast(self) -> str:
+        """Say what the rest of the campaign may cost."""
+        if self._runner.is_halted:
+            return ""
+        levers = self.ranking() if self.history.first_run else self.history.untried
+        return forecast(self.history, len(levers))
+
+    def screen_next(self) -> bool:
+        """Make one screening run of the workload's `search`. False once there is none to make."""
+        history, runner = self.history, self._runner
+        if runner.is_halted or not (history.first_run and history.needs_screening):
+            return False
+        settings = screening.next_screening(history)
+        # What is left of the node-hours must try a finalist and confirm it.
+        reserve = 2 * history.rule.max_pairs + most_final_runs(history)
+        if settings is None or not runner.can_afford(1 + reserve):
+            levers = screening.finalists(history)
+            best = f"The best is {levers[0].change}." if levers else "None beat the original."
+            message = f"The search made {len(history.screenings)} runs. {best}"
+            runner.record("finalists", message, levers=levers)
+            return False
+        lever = screening.as_lever(settings)
+        name = f"{screening.SEARCH}-{len(history.screenings):03}"
+        if run := runner.measure(name, Configuration((lever,) if settings else ())):
+            message = f"{run.name} had {lever.change or 'the settings as written'}."
+            runner.record("screened", message, run=run.name, settings=settings)
+        return bool(run)
+
     def ranking(self) -> list[Candidate]:
         """Return the untried levers that may run, the most promising first."""
         if not self.history.first_run:
@@ -105,7 +146,10 @@ class Campaign:
         history, runner = self.history, self._runner
         if runner.is_halted or history.unfinished:
             return None if runner.is_halted else history.unfinished
-        if not (ranking := self._worth_trying()):
+        with self.allocation():
+            while self.screen_next():
+                pass
+        if runner.is_halted or not (ranking := self._worth_trying()):
             return None
         pick = ranking[0].pick
         if adviser and len(ranking) > 1:
@@ -115,19 +159,32 @@ class Campaign:
         runner.record("pick", f"Trying {pick.lever.id}. {pick.reason}", pick=pick)
         return history.unfinished
 
+    def undecided_trial(self) -> Trial | None:
+        """Return the iteration's trial while it needs another pair, and may have one."""
+        step = self.history.unfinished
+        # One that was cut short may be decided by the pairs that it has.
+        if not step or self.settle(step) or self._runner.is_halted:
+            return None
+        return self.history.trial_of(step)
+
+    def folder_of(self, step: Iteration | None) -> Path | None:
+        """Return the folder of an iteration's report."""
+        return self.folder / "iterations" / step.name if step else None
+
     def measure_pair(self, trial: Trial) -> bool:
         """Measure one more pair. False means that the campaign has stopped."""
         reserve = 0 if trial.is_final else most_final_runs(self.history)
         return self._runner.may_start(2 + reserve) and self._runner.measure_pair(trial)
 
-    def settle(self, step: Iteration) -> Outcome | None:
-        """Enter the iteration's verdict in the ledger, if it has reached one."""
-        if not step.outcome:
+    def settle(self, step: Iteration, outcome: Outcome | None = None) -> Outcome | None:
+        """Enter the iteration's verdict in the ledger: `outcome`, or one that it has reached."""
+        if not (step.outcome or outcome):
             observes = step.lever.only_observes
             outcome = self._observe(step) if observes else self.history.trial_of(step).outcome
-            if outcome:
-                message = f"{step.lever.id}: {outcome.verdict}. {outcome.reason}"
-                self._runner.record("verdict", message, outcome=outcome)
+        if outcome and not step.outcome:
+            verdict = outcome.verdict.replace("_", " ")
+            message = f"{step.lever.id}: {verdict}. {outcome.reason}"
+            self._runner.record("verdict", message, outcome=outcome)
         return step.outcome
 
     def end_iteration(self) -> None:
@@ -148,16 +205,45 @@ class Campaign:
     def final_checks(self) -> FinalChecks:
         return plan_final_checks(self.history)
 
+    def write_winner(self) -> Path | None:
+        """Fill `winner/` with the confirmed configuration and return it; None without a gain."""
+        folder, winner = self.folder / WINNER, self.final_checks.winner
+        if being_reported.get():
+            return folder if winner.levers and folder.exists() else None
+        if not winner.levers:
+            remove_winner(folder)
+            return None
+        # The story can be told where the workload is gone, or has had the changes made to it.
+        if not (folder.exists() and edited(self.history.sources)):
+            with suppress(InputError):
+                self._runner.executor.write_winner(winner, folder)
+        return folder if folder.exists() else None
+
+    def write_story_so_far(self) -> None:
+        """Run the story's notebook on what is known so far. It makes no run."""
+        from leverbook.stage import run_stage
+
+        token = being_reported.set(self.history)
+        try:
+            run_stage("story", {"out": self.folder})
+        finally:
+            being_reported.reset(token)
+
     def close(self) -> None:
         """Give back the lock."""
         self._runner.ledger.close()
 
     def end(self) -> None:
         """Give back the lock, and any job that a killed process left behind."""
-        # The story can be told where the workload or the cluster is no longer to be had.
+        if being_reported.get():
+            return
+        self.write_winner()
         with suppress(InputError):
             self._runner.executor.release()
         self.close()
+
+    # Their names in the first release, which users' copies of the notebooks call.
+    holding_nodes, finale = allocation, final_checks
 
     def _watch(self, folder: Path, name: str) -> FolderWatch:
         typed = filter(None, (self.history.setup.workload, self.history.setup.site))
@@ -173,13 +259,25 @@ class Campaign:
 
     def _may_run(self, lever: Lever) -> bool:
         history = self.history
-        reason = why_blocked(lever, history.stack) or self._runner.executor.obstacle(
-            lever, history.best
+        found = [one.id for one in history.finalists if one in history.best.levers]
+        reason = (
+            (f"{found[0]} was accepted first." if found and lever in history.finalists else None)
+            or why_blocked(lever, history.stack)
+            or self._runner.executor.obstacle(lever, history.best)
+            or why_no_op(lever, self._facts())
+            or why_unpromising(lever, history)
         )
         if reason != history.skipped.get(lever.id):
             message = f"{lever.id}: {reason or 'It may run now.'}"
             self._runner.record("skip", message, lever=lever.id, reason=reason)
         return not reason
+
+    def _facts(self) -> dict[str, Any] | None:
+        facts = self.history.facts
+        # A lever that compiles may give way to one that compiles in another mode.
+        if facts and "LEVER_COMPILE" in self.history.best.env:
+            return facts | {"compiled": False}
+        return facts
 
     def _worth_trying(self) -> list[Candidate]:
         """Return the ranking, or stop the search and return nothing."""
@@ -189,13 +287,15 @@ class Campaign:
         is_stale = len(recent) == budget.patience and not any(step.is_accepted for step in recent)
         reason = None
         if not ranking:
+            if history.needs_screening:
+                return []
             reason = "No lever is left to try."
         elif len(history.iterations) >= budget.max_iterations:
             reason = f"It has used its {budget.max_iterations}-iteration budget. {HOW_TO_EXTEND}"
         elif is_stale and all(found.stake <= history.rule.min_gain for found in ranking):
             reason = (
-                f"It converged: the last {budget.patience} levers gave nothing, and no verified "
-                "claim points at the rest."
+                f"It converged: the last {budget.patience} levers gave nothing, and the profile "
+                "points at none of the rest."
             )
         if reason:
             self._runner.halt(Stop("finished", reason))

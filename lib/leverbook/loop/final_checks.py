@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from leverbook.loop.decision import Decision, pairs_to_confirm
 from leverbook.loop.history import History, Iteration
@@ -73,7 +73,8 @@ def plan_final_checks(history: History) -> FinalChecks:
         max(decision.spread or 0 for decision in evidence),
         history.rule.max_pairs,
     )
-    return FinalChecks(kept, left_out, _trial("confirm", Configuration(), kept, history, pairs))
+    shipped = replace(kept, as_shipped=True)
+    return FinalChecks(kept, left_out, _trial("confirm", Configuration(), shipped, history, pairs))
 
 
 def most_final_runs(history: History) -> int:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from leverbook.errors import InputError
 from leverbook.files import outputs_folder, read_stored, set_aside
-from leverbook.loop.ledger import LEDGER, LEDGER_LOCK, lock_campaign
+from leverbook.loop.ledger import LEDGER, LEDGER_LOCK, LOCK_WAIT_S, lock_campaign
 
 # Stands while the command has yet to write the report, so that a kill then is still resumed.
 UNREPORTED = ".unreported"
 # All that a campaign writes. The ledger goes last, so that a kill leaves no runs without one.
 _CONTENTS = (
     *("runs", "job", "profiles", "iterations", "tables", "STOP", "status.log", "foms.csv"),
-    *("learned.yaml", "exclude.txt", "story.ipynb", "report.html", "result.json", LEDGER),
+    *("learned.yaml", "exclude.txt", "story.ipynb", "report.html", "result.json"),
+    *("winner", "provenance.json", LEDGER),
 )
 
 
@@ -43,9 +47,35 @@ def campaign_folder(workload: str | None, site: str | None, out: str | None, fre
     folder = stage_folder("optimize", out)
     if workload and folder.resolve() == _real(workload).parent:
         raise InputError(f"{out}: is the workload's own folder; choose another --out.")
-    if fresh and (folder / LEDGER).exists():
-        _start_anew(folder)
+    if fresh:
+        start_anew(folder, lambda: None)
     return folder
+
+
+def earlier_campaigns(folder: Path) -> Iterator[Path]:
+    """Yield the workload's campaign before this one, if it is unfinished and nobody runs it."""
+    found = re.fullmatch(r"(optimize-.*-[0-9a-f]{6}-)(\d+)", folder.name)
+    old = found and folder.with_name(f"{found[1]}{int(found[2]) - 1}")
+    if old and (old / LEDGER).exists() and not _is_finished(old):
+        try:
+            lock = lock_campaign(old, LEDGER_LOCK, LOCK_WAIT_S)
+        except InputError:
+            return
+        try:
+            yield old
+        finally:
+            lock.release()
+
+
+def start_anew(folder: Path, cancel_job: Callable[[], None]) -> None:
+    """Move the folder's campaign to `earlier/`, once its job has ended."""
+    if (folder / LEDGER).exists():
+        lock = lock_campaign(folder, LEDGER_LOCK, LOCK_WAIT_S)
+        try:
+            cancel_job()
+            set_aside(folder, _CONTENTS)
+        finally:
+            lock.release()
 
 
 def _real(path: str) -> Path:
@@ -53,14 +83,8 @@ def _real(path: str) -> Path:
 
 
 def _is_finished(folder: Path) -> bool:
-    result = folder / "result.json"
-    is_reported = result.exists() and not (folder / UNREPORTED).exists()
-    return is_reported and read_stored(result).get("state") == "finished"
-
-
-def _start_anew(folder: Path) -> None:
-    lock = lock_campaign(folder, LEDGER_LOCK, wait_s=0)
-    try:
-        set_aside(folder, _CONTENTS)
-    finally:
-        lock.release()
+    # A result that was cut short is written again.
+    with suppress(InputError):
+        state = read_stored(folder / "result.json").get("state")
+        return state == "finished" and not (folder / UNREPORTED).exists()
+    return False

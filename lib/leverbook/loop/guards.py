@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,8 @@ _LOSS_WINDOW = 0.25
 # How often one look may blame a lever for the loss's own noise.
 _LOSS_LEVEL = 0.01
 _BLOWN_UP = 10
+# How far one pair's gain may exceed the second witness's before it is no measurement.
+_WITNESS_SLACK = 1.25
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,68 @@ def miscounted(control: Measurement, candidate: Measurement) -> str | None:
     return None
 
 
+def unwitnessed(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
+    """Say if a pair's figures claim a gain that the samples really consumed do not show."""
+    if not (gains := _both_gains(control, candidate, metric)):
+        return _counted_otherwise(control, candidate)
+    claimed, witnessed = gains
+    return _disagreement(claimed, witnessed) if claimed > witnessed * _WITNESS_SLACK else None
+
+
+def unwitnessed_gain(
+    pairs: Sequence[tuple[Measurement, Measurement]], metric: Metric
+) -> str | None:
+    """Say if the second witness shows less than half of a gain that is about to be accepted."""
+    if not (gains := [found for pair in pairs if (found := _both_gains(*pair, metric))]):
+        return None
+    claimed, witnessed = map(geometric_mean, zip(*gains, strict=True))
+    # A gain in energy may come with none in speed, and needs only a count that holds.
+    least = claimed / 1.05 if metric == "energy_per_sample_j" else claimed**0.5
+    return _disagreement(claimed, witnessed) if witnessed < least else None
+
+
+def _both_gains(
+    control: Measurement, candidate: Measurement, metric: Metric
+) -> tuple[float, float] | None:
+    rate: Metric = "step_time_s" if metric == "step_time_s" else "samples_per_s"
+    before, after = control.speed(rate), candidate.speed(rate)
+    if not (before and after and control.consumed_per_s and candidate.consumed_per_s):
+        return None
+    witnessed = candidate.consumed_per_s / control.consumed_per_s
+    if control.counts_own_unit and control.tokens_per_s and candidate.tokens_per_s:
+        witnessed = max(witnessed, candidate.tokens_per_s / control.tokens_per_s)
+    return after / before, witnessed
+
+
+def _disagreement(claimed: float, witnessed: float) -> str:
+    return (
+        f"Its steps make it {claimed:.2f} times as fast, but by the wall clock it consumed samples "
+        f"{witnessed:.2f} times as fast, so the two runs do not count the same thing."
+    )
+
+
+def _counted_otherwise(control: Measurement, candidate: Measurement) -> str | None:
+    for what, before, after in [
+        ("what counts as a step", control.step_rule, candidate.step_rule),
+        ("the optimizer's calls in a step", control.optimizer_calls, candidate.optimizer_calls),
+        ("the number of data-parallel replicas", control.replicas, candidate.replicas),
+    ]:
+        if before and after and before != after:
+            return (
+                f"It changed {what} from {before} to {after}, and no count of the samples "
+                "consumed shows whether the job is faster for it."
+            )
+    if control.consumed_per_s and not candidate.consumed_per_s:
+        return (
+            "The samples that it consumed could not be counted, as those of the run beside it were."
+        )
+    return None
+
+
 def less_work(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
     """Say how the candidate did less work than the control, if it did."""
     before, after = control.samples_per_step, candidate.samples_per_step
-    if metric == "step_time_s" and before and after and after < before:
+    if metric == "step_time_s" and before and after and after < 0.99 * before:
         return f"Its steps hold {after:,.0f} samples against {before:,.0f}."
     if not control.steps or candidate.steps is None or candidate.cut_short:
         return None

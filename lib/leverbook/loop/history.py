@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import convert
+from msgspec import ValidationError, convert
 
 from leverbook.errors import InputError
 from leverbook.loop.decision import Decision
-from leverbook.loop.ledger import Event
+from leverbook.loop.ledger import LEDGER, REMEDY, Event
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import NOT_RUN, Measurement, Analysis
+from leverbook.loop.measurement import NOT_RUN, Analysis, Measurement
+from leverbook.loop.space import Dimension
 from leverbook.loop.stack import Stack
 from leverbook.loop.trial import Outcome, Pair, Rule, Trial, Void
 
@@ -27,10 +28,14 @@ class Budget:
     max_node_hours: float | None = None
     # This many levers in a row without a gain is convergence, unless a claim calls for more.
     patience: int = 6
+    # The screening runs of a search. Without it, a third of the grid, within bounds.
+    search_runs: int | None = None
+    # Try also the levers for which the profile shows nothing to win.
+    try_all: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and value <= 0:
+            if value is not None and value is not False and value <= 0:
                 raise InputError(f"{name} is {value}; give a number above zero.")
 
 
@@ -59,6 +64,11 @@ class Setup:
     budget: Budget = field(default_factory=Budget)
     exclude: list[str] = field(default_factory=list)
     allow_changes: bool = False
+    search: list[Dimension] = field(default_factory=list)
+    # The catalogs added to the workload's. Levers' secrets are read from them again.
+    added_catalogs: list[str] = field(default_factory=list)
+    # For the reports: the workload's command with its settings filled in, and no secret.
+    command: str | None = None
 
     def check_same(self, other: Setup, folder: Path) -> None:
         """Refuse a setup whose runs or verdicts could not be set beside this one's."""
@@ -79,12 +89,17 @@ class Setup:
 class Pick:
     lever: Lever
     reason: str
-    # The best case, as a ratio. None when nothing points at the lever.
+    # As a ratio. None when nothing points at the lever.
     predicted_speedup: float | None = None
+    # The patterns and kinds of claim behind it, and the share of the time that they alone gave.
+    basis: list[str] = field(default_factory=list)
+    uncorrected_share: float | None = None
 
 
 @dataclass
 class Iteration:
+    """The trial of one lever against the best configuration before it."""
+
     number: int
     pick: Pick
     control: Configuration
@@ -123,7 +138,7 @@ class Stop:
 class History:
     """The state after a sequence of events."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[Event] = (), source: object = LEDGER) -> None:
         self.setup = Setup()
         # The run that showed the workload fit for a campaign, and the refusals before it.
         self.first_run: Measurement | None = None
@@ -137,8 +152,22 @@ class History:
         self.adviser_calls = 0
         self.stop: Stop | None = None
         self.node_hours = 0.0
-        for event in events:
-            self.apply(event)
+        self.sources: dict[str, str] = {}
+        self.screenings: list[tuple[dict[str, str | None], Measurement]] = []
+        self.finalists: list[Lever] = []
+        self._screened_for: object = None
+        for line, event in enumerate(events, 1):
+            if event.get("line", line) != line:
+                raise InputError(f"{source}: lacks a line before line {line}; {REMEDY}.")
+            try:
+                self.apply(event)
+            except InputError:
+                raise
+            except (LookupError, TypeError, ValidationError):
+                raise InputError(
+                    f"{source}, line {line}: does not follow from the lines before it, so one is "
+                    f"missing or damaged; {REMEDY}."
+                ) from None
 
     def apply(self, event: Event) -> None:
         match event["event"]:
@@ -150,6 +179,14 @@ class History:
                 self.node_hours += run.node_hours
             case "ready":
                 self.first_run = self.runs[event["run"]]
+            case "sources":
+                self.sources = convert(event["sources"], dict[str, str])
+            case "screened":
+                settings = convert(event["settings"], dict[str, str | None])
+                self.screenings.append((settings, self.runs[event["run"]]))
+            case "finalists":
+                self.finalists = convert(event["levers"], list[Lever])
+                self._screened_for = self._search_terms
             case "unfit":
                 self.refusals.append(event)
             case "profile":
@@ -196,7 +233,31 @@ class History:
     @property
     def untried(self) -> list[Lever]:
         tried = {step.lever.id for step in self.iterations}
-        return [lever for lever in self.setup.catalog if lever.id not in tried]
+        return [lever for lever in [*self.finalists, *self.setup.catalog] if lever.id not in tried]
+
+    @property
+    def needs_screening(self) -> bool:
+        return bool(self.setup.search) and self._screened_for != self._search_terms
+
+    @property
+    def _search_terms(self) -> object:
+        return self.setup.search, self.setup.budget.search_runs
+
+    def timed_runs(self, configuration: Configuration) -> list[Measurement]:
+        """Return the runs of a configuration that succeeded without the profiler."""
+        ids = configuration.ids
+        return [run for run in self.runs.values() if run.levers == ids and run.state == "timed"]
+
+    @property
+    def facts(self) -> dict[str, Any] | None:
+        """What the best configuration's job was last seen to have."""
+        return next((run.facts for run in reversed(self.timed_runs(self.best))), None)
+
+    @property
+    def longest_run_s(self) -> float:
+        """The longest that a timed run of the original or of the best has taken; 0 if unknown."""
+        runs = self.timed_runs(Configuration()) + self.timed_runs(self.best)
+        return max((run.seconds or 0 for run in runs), default=0)
 
     @property
     def hours_a_run(self) -> float:
@@ -215,4 +276,5 @@ class History:
             self.rule,
             self.pairs[step.name],
             is_diagnostic=step.lever.diagnostic,
+            originals=self.timed_runs(Configuration()) if step.control.levers else [],
         )

@@ -13,25 +13,16 @@ import yaml
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, check_format, shipped, write_text
+from leverbook.loop import allocator
 from leverbook.loop.stack import Conditions
+from leverbook.redaction import HIDDEN, hide_values, is_secret_name
 from leverbook.schema import convert, read_yaml, suggest
 
 CATALOG_FORMAT = 1
-CLAIM_KINDS = (
-    "dataloader",
-    "host_sync",
-    "host_dispatch",
-    "host_other",
-    "transfer",
-    "communication",
-    "straggler",
-    "compute",
-    "memory_bandwidth",
-    "throttling",
-    "host_cpu",
-    "host_io",
-    "hardware_errors",
-)
+# Of the variables that tell a hook what to do.
+HOOK_PREFIX = "LEVER_"
+_HOOK_SUBJECT = re.compile("^LEVER_(LOADER_|OPTIMIZER_|DDP_)?")
+Need = Literal["ranks", "threads", "convolutions", "attention", "float32"]
 Status = Literal["untried", "accepted", "inconclusive", "no_gain", "regressed", "blocked"]
 
 
@@ -64,6 +55,13 @@ class Lever:
     evidence: str = ""
     stack: Conditions = field(default_factory=Conditions)
     earlier: list[Finding] = field(default_factory=list)
+    mends: list[str] = field(default_factory=list)
+    needs: list[Need] = field(default_factory=list)
+    startup_s: float = 0.0
+
+    def without_secrets(self) -> Lever:
+        """Return the lever with `${NAME}`, which the environment fills in, for each secret."""
+        return replace(self, settings=_by_name(self.settings), env=_by_name(self.env))
 
     @property
     def findings(self) -> list[Finding]:
@@ -79,9 +77,17 @@ class Lever:
     @property
     def change(self) -> str:
         """The change in one line."""
-        values = [f"{name}: {value or 'none'}" for name, value in self.settings.items()]
-        values += [f"{name}={text}" if text else f"no {name}" for name, text in self.env.items()]
-        return ", ".join(values + ([f"hook {Path(self.hook).name}"] if self.hook else []))
+        shown = self.without_secrets()
+        values = [f"{name}: {value or 'none'}" for name, value in shown.settings.items()]
+        for name, text in shown.env.items():
+            if self.hook and name.startswith(HOOK_PREFIX):
+                # What a shipped hook is told is, in effect, an argument in the script.
+                values.append(f"{_HOOK_SUBJECT.sub('', name).lower()}={text}")
+            else:
+                values.append(f"{name}={text}" if text else f"no {name}")
+        is_told = any(name.startswith(HOOK_PREFIX) for name in self.env)
+        hook = [f"hook {Path(self.hook).name}"] if self.hook and not is_told else []
+        return ", ".join(values + hook)
 
     def with_finding(self, finding: Finding) -> Lever:
         """Return the lever with a new status, keeping what was found on other stacks."""
@@ -94,6 +100,11 @@ class Lever:
             other.settings.keys() <= self.settings.keys()
             and other.env.keys() <= self.env.keys()
             and other.hook in (None, self.hook)
+            and all(
+                allocator.options(other.env.get(name)).keys()
+                <= allocator.options(self.env.get(name)).keys()
+                for name in allocator.VARIABLES
+            )
         )
 
 
@@ -102,6 +113,8 @@ class Configuration:
     """The workload with these levers applied, in order."""
 
     levers: tuple[Lever, ...] = ()
+    # Whether it is run through the `run.sh` that would be handed over.
+    as_shipped: bool = False
 
     @property
     def in_force(self) -> list[Lever]:
@@ -122,7 +135,10 @@ class Configuration:
 
     @property
     def env(self) -> dict[str, str | None]:
-        return {name: value for lever in self.levers for name, value in lever.env.items()}
+        env: dict[str, str | None] = {}
+        for lever in self.levers:
+            env |= allocator.merged(env, lever.env)
+        return env
 
     @property
     def hooks(self) -> list[str]:
@@ -184,9 +200,18 @@ def find_catalog(name: str, folder: Path) -> Path:
 
 def write_catalog(path: PathLike, levers: Iterable[Lever]) -> None:
     """Write levers so that `read_catalog` gives them back."""
-    entries = [_without_blanks(asdict(lever)) for lever in levers]
+    entries = [_without_blanks(asdict(lever.without_secrets())) for lever in levers]
     catalog = {"format": CATALOG_FORMAT, "levers": entries}
     write_text(path, yaml.safe_dump(catalog, sort_keys=False, allow_unicode=True, width=100))
+
+
+def _by_name(values: dict[str, str | None]) -> dict[str, str | None]:
+    named = dict(values)
+    for name, value in values.items():
+        if value and (HIDDEN in value or hide_values(value, name) != value):
+            variable = re.sub(r"\W", "_", name).upper()
+            named[name] = f"${{{variable if is_secret_name(variable) else f'{variable}_SECRET'}}}"
+    return named
 
 
 def _without_blanks(record: dict[str, Any]) -> dict[str, Any]:
@@ -207,6 +232,8 @@ def _lever(entry: Any, file: Path, index: int) -> Lever:
 
 
 def _problem(lever: Lever) -> str | None:
+    from leverbook.diagnosis import CLAIM_KINDS, PATTERNS
+
     if not re.fullmatch(r"\w[\w.-]{0,79}", lever.id):
         return "has an id that cannot name a folder; use up to 80 letters, digits, '_', '.' or '-'."
     if not (lever.settings or lever.env or lever.hook):
@@ -214,6 +241,9 @@ def _problem(lever: Lever) -> str | None:
     for kind in lever.helps:
         if kind not in CLAIM_KINDS:
             return f"helps '{kind}', which is no kind of claim; {suggest(kind, CLAIM_KINDS)}"
+    for pattern in lever.mends:
+        if pattern not in PATTERNS:
+            return f"mends '{pattern}', which is no pattern; {suggest(pattern, PATTERNS)}"
     for name in lever.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             return f"sets '{name}', which cannot name a variable; use letters, digits and '_'."
@@ -223,6 +253,8 @@ def _problem(lever: Lever) -> str | None:
         return f"has the hook {lever.hook}, which does not exist; give its path from this file."
     if lever.predicted_speedup is not None and lever.predicted_speedup <= 0:
         return "has a predicted_speedup that is not positive; give a ratio, such as 1.1."
+    if lever.startup_s < 0:
+        return "has a negative startup_s; give the seconds that it adds to the start of a run."
     try:
         re.compile(lever.proof or "")
     except re.error as error:

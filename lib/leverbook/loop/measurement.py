@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from leverbook.loop.levers import Configuration, Lever
 from leverbook.loop.stack import Stack
@@ -20,6 +20,18 @@ FOM_LABELS = {
     "mean_power_w": "mean power (W)",
     "final_loss": "final loss",
 }
+
+
+@dataclass(frozen=True)
+class HookChange:
+    """What a hook says that it changed, as in `num_workers` to `4` on a `DataLoader`."""
+
+    name: str
+    value: str
+    subject: str = ""
+    # The script's own line that led there.
+    file: str | None = None
+    line: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,6 @@ class Measurement:
     # What the loader was seen to give: its batch, and all ranks' samples for the first step.
     loader_batch: int | None = None
     samples_drawn: int | None = None
-    epoch_samples: float | None = None
     # The share of the timed steps that batches fetched during the warm-up could have fed.
     prefetched_share: float = 0.0
     # Whether it was ended after a set number of steps, and not by its own script.
@@ -58,6 +69,21 @@ class Measurement:
     # Whether it is that the scheduler would not take a job, which may pass.
     was_turned_away: bool = False
     not_in_effect: list[str] = field(default_factory=list)
+    out_of_memory: bool = False
+    # From the start of the command to its end.
+    seconds: float | None = None
+    # What the job was seen to have and use; `targets.py` reads it.
+    facts: dict[str, Any] | None = None
+    hook_changes: list[HookChange] = field(default_factory=list)
+    # The second witness: the samples and tokens really consumed, by a clock that ignores steps.
+    consumed_per_s: float | None = None
+    tokens_per_s: float | None = None
+    # Whether the workload's samples_per_step is not what was consumed, as when it counts tokens.
+    counts_own_unit: bool = False
+    # What decides how many steps are counted, and how many samples in each.
+    step_rule: str | None = None
+    optimizer_calls: float | None = None
+    replicas: int | None = None
 
     @property
     def state(self) -> str:
@@ -85,6 +111,17 @@ class Claim:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """One change that the analysis advises, with the share of a step that it would save."""
+
+    pattern: str
+    share: float
+    title: str
+    where: str | None = None
+    levers: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Analysis:
     """What the analysis of one profiled run found. Reports are relative to the campaign."""
 
@@ -97,11 +134,21 @@ class Analysis:
     comparison: str | None = None
     # Why there are no claims.
     problem: str | None = None
+    advice: list[Advice] = field(default_factory=list)
+    has_trace: bool = False
 
     def __str__(self) -> str:
-        claims = [f"{kind} {share:.0%}" for kind, share in self.shares().items() if share >= 0.005]
-        found = f"Verified time at stake: {', '.join(claims)}." if claims else None
-        return self.problem or found or "No claim was verified."
+        from leverbook.diagnosis import CLAIM_KINDS
+
+        claims = [
+            f"{share:.0%} to {CLAIM_KINDS[kind].phrase if kind in CLAIM_KINDS else kind}"
+            for kind, share in self.shares().items()
+            if share >= 0.005
+        ]
+        found = f"Of the time, the job loses {', '.join(claims)}." if claims else None
+        if not (found or self.has_trace):
+            found = "The run gave no PyTorch trace, so nothing points at any lever."
+        return self.problem or found or "The profile shows no time that could be won back."
 
     def shares(self, verdict: str = "verified") -> dict[str, float]:
         """Return the time at stake by kind of claim, the largest first."""
@@ -126,7 +173,13 @@ class Executor(Protocol):
     def obstacle(self, lever: Lever, best: Configuration) -> str | None:
         """Say why adding the lever to `best` could not change the job."""
 
+    def sources(self) -> dict[str, str]:
+        """Return a digest of each file that the job's code is in."""
+
     def run(self, name: str, configuration: Configuration, profile: bool) -> Measurement: ...
+
+    def write_winner(self, configuration: Configuration, folder: Path) -> None:
+        """Write what runs the configuration without Leverbook."""
 
     def differences(self, first: Measurement, second: Measurement) -> list[str]:
         """Say how the platforms of two runs differ."""

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from leverbook.loop.history import History, Stop
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration
 from leverbook.loop.measurement import FOM_LABELS, NOT_RUN, Executor, Measurement
+from leverbook.loop.sources import edited
 from leverbook.loop.trial import MAX_VOID_PAIRS, Pair, Trial, Void, format_ratio, no_figure
 
 MAX_MISHAPS = 3
@@ -43,9 +45,10 @@ class Runner:
         ledger: EventLog,
         make_executor: Callable[[History], Executor],
         listen: Callable[[History, str, str], None],
+        history: History | None = None,
     ) -> None:
         self.ledger = ledger
-        self.history = History(ledger.events)
+        self.history = history or History(ledger.events)
         self.is_halted = False
         self._make_executor, self._listen = make_executor, listen
         self._voids_in_a_row = 0
@@ -72,6 +75,10 @@ class Runner:
             with suppress(InputError):
                 self.executor.release()
 
+    def can_afford(self, runs: int) -> bool:
+        history, limit = self.history, self.history.setup.budget.max_node_hours
+        return not limit or history.node_hours + runs * history.hours_a_run <= limit
+
     def may_start(self, runs: int) -> bool:
         """Tell whether the user and the budget allow this many more runs; halt if not."""
         if self.is_halted:
@@ -79,7 +86,10 @@ class Runner:
         history, limit = self.history, self.history.setup.budget.max_node_hours
         if self.ledger.stop_requested():
             self.halt(Stop("paused", "A STOP file paused it; remove the file to go on."))
-        elif limit and (needed := history.node_hours + runs * history.hours_a_run) > limit:
+        elif change := edited(history.sources):
+            self.halt(Stop("failed", change))
+        elif not self.can_afford(runs):
+            needed = history.node_hours + runs * history.hours_a_run
             reason = (
                 f"It has used {history.node_hours:.3g} of its {limit:g} node-hours, and needs "
                 f"{needed * 1.1:.2g} or more to go on and still confirm a gain. {HOW_TO_EXTEND}"
@@ -100,7 +110,10 @@ class Runner:
                 if not self.may_start(1):
                     break
                 executor, self._has_nodes = self.executor, True
-                self._record_run(run := executor.run(label, configuration, profile))
+                run = executor.run(label, configuration, profile)
+                if change := edited(self.history.sources):
+                    run = replace(run, crash=None, mishap=change)
+                self._record_run(run)
                 if run.was_turned_away and waits_s:
                     self._wait(waits_s.pop(0))
                 else:

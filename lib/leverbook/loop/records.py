@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,21 @@ import yaml
 
 from leverbook.errors import Exit
 from leverbook.files import write_text
+from leverbook.loop import allocator
 from leverbook.loop.final_checks import FinalChecks, plan_final_checks
 from leverbook.loop.history import History, Iteration
-from leverbook.loop.levers import Finding, Lever, Status, merge_catalogs, write_catalog
+from leverbook.loop.levers import (
+    Configuration,
+    Finding,
+    Lever,
+    Status,
+    merge_catalogs,
+    write_catalog,
+)
 from leverbook.loop.measurement import FOM_LABELS
 from leverbook.loop.trial import format_interval
 
+WINNER_SCRIPT = "winner/run.sh"
 _METRIC_NAMES = {
     "samples_per_s": "Throughput",
     "step_time_s": "The rate of steps",
@@ -33,7 +44,9 @@ class FinalVerdict:
     reason: str
 
 
-def standing(step: Iteration, checks: FinalChecks) -> FinalVerdict:
+def standing(step: Iteration, finale: FinalChecks) -> FinalVerdict:
+    """Return a tried lever's verdict once the final checks have had their say."""
+    checks = finale
     if not (outcome := step.outcome):
         return FinalVerdict("unfinished", "The campaign stopped before it was decided.")
     if not step.is_accepted:
@@ -52,10 +65,8 @@ def standing(step: Iteration, checks: FinalChecks) -> FinalVerdict:
 
 def conclusion(history: History) -> str:
     """Say in a sentence what the campaign has shown."""
-    checks, tried = (
-        plan_final_checks(history),
-        sum(bool(step.outcome) for step in history.iterations),
-    )
+    checks = plan_final_checks(history)
+    tried = sum(bool(step.outcome) for step in history.iterations)
     if speedup := checks.speedup:
         return (
             f"{_METRIC_NAMES[history.rule.metric]} improved by "
@@ -65,6 +76,17 @@ def conclusion(history: History) -> str:
         return f"No gain is shown yet: {', '.join(checks.kept.ids)} must still be confirmed."
     if history.best.levers:
         return f"No gain was shown: fresh runs did not confirm {', '.join(history.best.ids)}."
+    if not tried and history.finalists == [] and history.screenings and not history.needs_screening:
+        return (
+            f"No gain was shown: none of {len(history.screenings) - 1} screening runs was faster."
+        )
+    if (
+        not tried
+        and history.stop
+        and history.stop.state == "finished"
+        and any(history.skipped.values())
+    ):
+        return "No lever applies to this job; the report says why for each."
     if not tried:
         return "No lever was decided."
     return f"No gain was shown by the {f'{tried} levers' if tried > 1 else 'one lever'} tried."
@@ -89,11 +111,34 @@ def result_fields(history: History, is_told: bool) -> dict[str, Any]:
         "metric": history.rule.metric,
         "accepted": checks.winner.ids,
         "speedup": checks.speedup and checks.speedup.ratios,
+        "best_settings": best_settings(history),
+        "winner": WINNER_SCRIPT if checks.speedup and history.setup.workload else None,
         "levers": [_lever_fields(step, checks) for step in history.iterations] + skipped,
         "untried": [lever.id for lever in history.untried if not history.skipped.get(lever.id)],
         "bad_nodes": history.bad_nodes,
         "node_hours": history.node_hours,
     }
+
+
+def iteration_fields(history: History, step: Iteration | None) -> dict[str, Any]:
+    """Return the name of the iteration, if there was one, and its lever's figures as scraps."""
+    scraps = _lever_fields(step, plan_final_checks(history)) if step else {}
+    return {"iteration": step and step.name, "scraps": scraps}
+
+
+def best_settings(history: History) -> dict[str, Any]:
+    """Return the workload's settings with the confirmed levers', as numbers where they are."""
+    winner = plan_final_checks(history).winner
+    changed = Configuration(tuple(lever.without_secrets() for lever in winner.levers)).settings
+    return {name: _typed(text) for name, text in (history.setup.written.settings | changed).items()}
+
+
+def _typed(text: str | None) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError, TypeError):
+            if str(value := kind(text or "")) == text and math.isfinite(value):
+                return value
+    return text
 
 
 def caveats(history: History) -> list[str]:
@@ -103,7 +148,9 @@ def caveats(history: History) -> list[str]:
     if not history.setup.workload:
         found.append("This campaign is a simulation: its runs and figures are made up.")
     if history.rule.metric != history.setup.rule.metric:
-        found.append("Levers are judged on step time: the workload gives no samples_per_step.")
+        found.append(
+            "Levers are judged on step time: no samples were counted; give samples_per_step."
+        )
     if confirmation := checks.confirmation:
         outcome = confirmation.outcome
         if outcome and outcome.verdict == "accept" and outcome.loss.status != "held":
@@ -129,10 +176,11 @@ def winning_yaml(history: History) -> str | None:
     winner, written = plan_final_checks(history).winner, history.setup.written
     if not winner.levers:
         return None
+    winner = Configuration(tuple(lever.without_secrets() for lever in winner.levers))
     hooks = [*written.hooks, *winner.hooks]
     keys = {
         "settings": winner.settings and written.settings | winner.settings,
-        "env": winner.env and written.env | winner.env,
+        "env": winner.env and written.env | allocator.merged(written.env, winner.env),
         "hook": winner.hooks and (hooks if len(hooks) > 1 else hooks[0]),
     }
     text = yaml.safe_dump({k: v for k, v in keys.items() if v}, sort_keys=False, allow_unicode=True)

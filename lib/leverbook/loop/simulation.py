@@ -13,7 +13,7 @@ from leverbook.loop.campaign import Campaign
 from leverbook.loop.history import History, Setup
 from leverbook.loop.ledger import Event
 from leverbook.loop.levers import Configuration, Lever
-from leverbook.loop.measurement import Executor, Claim, Measurement, Analysis
+from leverbook.loop.measurement import Analysis, Claim, Executor, Measurement
 from leverbook.loop.pairs import EventLog, Runner
 from leverbook.loop.stack import Stack
 
@@ -33,6 +33,8 @@ class SimulatedExecutor:
     drift: float = 0.0
     # How often a run is slowed, by 10% to 40%.
     outlier_rate: float = 0.0
+    # The true speed-up of some settings, or None where they run out of memory.
+    surface: Callable[[dict[str, str | None]], float | None] = lambda _: 1.0
     seed: int = 0
     runs_made: int = 0
     workload_folder: Path | None = None
@@ -45,14 +47,23 @@ class SimulatedExecutor:
     def obstacle(self, lever: Lever, best: Configuration) -> str | None:
         return None
 
+    def sources(self) -> dict[str, str]:
+        return {}
+
+    def write_winner(self, configuration: Configuration, folder: Path) -> None:
+        pass
+
     def run(self, name: str, configuration: Configuration, profile: bool) -> Measurement:
         self.runs_made += 1
         known: dict[str, Any] = {"name": name, "levers": configuration.ids, "profiled": profile}
         known |= {"hosts": ["simulated"], "stack": Stack(gpu="simulated GPU", nodes="1")}
-        if self.crashing & set(configuration.ids):
-            return Measurement(**known, node_hours=0.001, crash="It ran out of memory.")
+        speedup = self.surface(configuration.settings)
+        if not speedup or self.crashing & set(configuration.ids):
+            crash = "It ran out of memory."
+            return Measurement(**known, node_hours=0.001, crash=crash, out_of_memory=True)
         chance = random.Random(f"{self.seed} {name}")
         step_time_s = _STEP_TIME_S * self._time_left(name, configuration) / self._luck(chance)
+        step_time_s /= speedup
         losses = [
             (float(step * _SAMPLES_PER_STEP), chance.gauss(1, 0.01) * 4 / math.sqrt(step))
             for step in range(8, _STEPS + 1, 8)
@@ -136,9 +147,9 @@ def simulate_campaign(
     history = campaign.history
     campaign.check_workload()
     campaign.profile(history.best)
-    while step := campaign.begin():
-        while not campaign.settle(step) and campaign.measure_pair(history.trial_of(step)):
-            pass
+    while campaign.begin():
+        while trial := campaign.undecided_trial():
+            campaign.measure_pair(trial)
         campaign.profile(history.best)
         campaign.end_iteration()
     # The story is a new process, which has not been halted.

@@ -24,7 +24,10 @@ class Stack:
 
     def __str__(self) -> str:
         parts = ["no GPU" if self.gpu == "" else self.gpu]
-        parts += [f"{_VERSIONED[name]} {getattr(self, name)}" for name in self._known_versions()]
+        for name in self._known_versions():
+            value = getattr(self, name)
+            count = f"{value} node{'s' * (value != '1')}"
+            parts.append(count if name == "nodes" else f"{_VERSIONED[name]} {value}")
         return ", ".join(filter(None, parts))
 
     def as_conditions(self) -> Conditions:

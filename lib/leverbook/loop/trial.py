@@ -14,6 +14,8 @@ from leverbook.loop.guards import (
     less_work,
     lost_its_loss,
     miscounted,
+    unwitnessed,
+    unwitnessed_gain,
 )
 from leverbook.loop.levers import Configuration
 from leverbook.loop.measurement import FOM_LABELS, Measurement, Metric
@@ -81,6 +83,8 @@ class Trial:
     planned_pairs: int | None = None
     is_diagnostic: bool = False
     is_final: bool = False
+    # Runs of the workload as written, where the control has levers. Loss is held against both.
+    originals: list[Measurement] = field(default_factory=list)
 
     @property
     def leaves_out(self) -> bool:
@@ -107,9 +111,13 @@ class Trial:
     @property
     def outcome(self) -> Outcome | None:
         """The verdict, or None while another pair is needed."""
+        return self.check() or self.decide()
+
+    def check(self) -> Outcome | None:
+        """Return the verdict that a failed guard forces, whatever the timings say."""
         counted = self.counted
         # A flaw ends a trial, so only the latest pair can have one.
-        if counted and (flaw := self._flaw(counted[-1])):
+        if counted and (flaw := flaw_of(counted[-1], self.rule.metric)):
             return flaw
         voids = [p.void.reason for p in self.pairs if p.void and p.void.cause == "platform"]
         if len(voids) >= MAX_VOID_PAIRS:
@@ -117,9 +125,14 @@ class Trial:
         needed = [p for p in self.pairs if p.control.crash and not p.candidate.crash]
         if self.leaves_out and len(needed) == MAX_VOID_PAIRS - 1:
             return Outcome("accept", f"The others fail without it. {needed[-1].control.crash}")
-        runs = [(pair.control, pair.candidate) for pair in counted]
-        if runs and not self.is_diagnostic and has_diverged(*runs[-1]):
+        last = counted[-1] if counted and not self.is_diagnostic else None
+        if last and has_diverged(last.control, last.candidate):
             return Outcome("reject", "The training diverged.", loss=LossCheck("worse"))
+        return None
+
+    def decide(self) -> Outcome | None:
+        """Return the verdict of the timings and the loss, or None while they need another pair."""
+        runs = [(pair.control, pair.candidate) for pair in self.counted]
         decision = self.decision
         if decision.verdict == "continue":
             return None
@@ -128,26 +141,17 @@ class Trial:
             return Outcome("diagnostic", self._explain(decision), decision, loss)
         if loss.status == "worse":
             return Outcome("reject", "It harms the loss, whatever its speed.", decision, loss)
+        if decision.verdict == "accept":
+            if doubt := unwitnessed_gain(runs, self.rule.metric):
+                return Outcome("not_applied", doubt)
+            against = list(zip(self.originals, (run for _, run in runs), strict=False))
+            if (total := check_loss(against, self.rule.loss_tolerance)).status == "worse":
+                reason = "With the levers before it, it harms the loss against the original's."
+                return Outcome("reject", reason, decision, total)
         is_in_doubt = decision.verdict == "accept" and loss.status == "unclear"
         if is_in_doubt and decision.pairs < self.rule.max_pairs:
             return None
         return Outcome(decision.verdict, self._explain(decision), decision, loss)
-
-    def _flaw(self, pair: Pair) -> Outcome | None:
-        run, metric = pair.candidate, self.rule.metric
-        if run.crash:
-            return Outcome("failed", f"It failed where the run beside it did not. {run.crash}")
-        if run.not_in_effect:
-            return Outcome("not_applied", f"It did not take effect. {run.not_in_effect[0]}")
-        if mismatch := miscounted(pair.control, run):
-            return Outcome("not_applied", mismatch)
-        if shortfall := less_work(pair.control, run, metric):
-            return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
-        if not run.speed(metric):
-            return Outcome("not_applied", no_figure(run, metric))
-        if doubt := lost_its_loss(pair.control, run):
-            return Outcome("not_applied", doubt)
-        return None
 
     def _explain(self, decision: Decision) -> str:
         assert decision.low and decision.high and decision.detectable
@@ -165,6 +169,24 @@ class Trial:
             f"{measured}: undecided. With runs that vary by {decision.spread:.1%}, "
             f"a gain of {visible} or more would probably have shown."
         )
+
+
+def flaw_of(pair: Pair, metric: Metric) -> Outcome | None:
+    """Return the verdict that one pair forces, if its candidate failed or broke a guard."""
+    run = pair.candidate
+    if run.crash:
+        return Outcome("failed", f"It failed where the run beside it did not. {run.crash}")
+    if run.not_in_effect:
+        return Outcome("not_applied", f"It did not take effect. {run.not_in_effect[0]}")
+    if mismatch := miscounted(pair.control, run):
+        return Outcome("not_applied", mismatch)
+    if shortfall := less_work(pair.control, run, metric):
+        return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
+    if not run.speed(metric):
+        return Outcome("not_applied", no_figure(run, metric))
+    if doubt := lost_its_loss(pair.control, run) or unwitnessed(pair.control, run, metric):
+        return Outcome("not_applied", doubt)
+    return None
 
 
 def no_figure(run: Measurement, metric: Metric) -> str:

@@ -3,6 +3,7 @@
 LEVER_LOADER_NUM_WORKERS=4 sets `num_workers` of every DataLoader; LEVER_OPTIMIZER_* and
 LEVER_DDP_* do the same for Adam, AdamW and SGD, and for DistributedDataParallel. A line is printed
 for each argument that really changed, which is what a lever's `proof` looks for.
+LEVER_GRADIENT_COMPRESSION=bf16 has DistributedDataParallel reduce its gradients in that type.
 """
 
 import ast
@@ -11,6 +12,7 @@ import inspect
 import os
 
 import torch
+from lever_log import changed, unchanged
 
 
 def override(kind, prefix, applies):
@@ -29,10 +31,30 @@ def override(kind, prefix, applies):
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
         for name, value in wanted.items():
-            if call.arguments[name] != value and applies(name, call.arguments):
+            if call.arguments[name] == value:
+                unchanged(f"{kind.__name__} has {name}={value} already")
+            elif applies(name, call.arguments):
                 call.arguments[name] = value
-                print(f"lever: {name}={value}", flush=True)
+                changed(name, value, kind.__name__)
+            else:
+                unchanged(f"{name} does not suit this {kind.__name__}")
         original(*call.args, **call.kwargs)
+
+    kind.__init__ = construct
+
+
+def compress_gradients(kind, name):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def construct(model, *args, **kwargs):
+        original(model, *args, **kwargs)
+        model.register_comm_hook(
+            model.process_group, getattr(default_hooks, f"{name}_compress_hook")
+        )
+        changed("gradient_compression", name, kind.__name__)
 
     kind.__init__ = construct
 
@@ -50,5 +72,7 @@ def suits_optimizer(name, arguments):
 
 override(torch.utils.data.DataLoader, "LEVER_LOADER_", suits_loader)
 override(torch.nn.parallel.DistributedDataParallel, "LEVER_DDP_", lambda *_: True)
+if compression := os.environ.get("LEVER_GRADIENT_COMPRESSION"):
+    compress_gradients(torch.nn.parallel.DistributedDataParallel, compression)
 for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
     override(optimizer, "LEVER_OPTIMIZER_", suits_optimizer)

@@ -1,4 +1,4 @@
-"""Let cuDNN or MIOpen time its convolution algorithms, and keep the fastest for each shape."""
+"""Let cuDNN or MIOpen search for convolution algorithms. Catalogs of release 0.1 name this file."""
 
 import torch
 

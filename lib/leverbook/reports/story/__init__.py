@@ -1,6 +1,27 @@
-"""The tables and charts of an iteration's report, and of a campaign's story."""
+"""The tables, charts and sections of an iteration's report, and of a campaign's story."""
 
-from leverbook.reports.story.charts import pairs_chart, progression_chart, shift_chart
+from leverbook.reports.story.charts import (
+    pairs_chart,
+    prediction_chart,
+    progression_chart,
+    search_chart,
+    shift_chart,
+)
+from leverbook.reports.story.sections import (
+    pick_sentences,
+    search_progress,
+    show_answer,
+    show_bad_nodes,
+    show_changes,
+    show_figures,
+    show_first_platform,
+    show_iterations,
+    show_levers,
+    show_pairs,
+    show_profile,
+    show_shift,
+    show_verdict,
+)
 from leverbook.reports.story.tables import (
     check_table,
     fom_table,
@@ -8,6 +29,7 @@ from leverbook.reports.story.tables import (
     lever_table,
     pair_table,
     ranking_table,
+    search_table,
     untried_table,
 )
 
@@ -18,8 +40,24 @@ __all__ = [
     "lever_table",
     "pair_table",
     "pairs_chart",
+    "pick_sentences",
+    "prediction_chart",
     "progression_chart",
     "ranking_table",
+    "search_chart",
+    "search_progress",
+    "search_table",
     "shift_chart",
+    "show_answer",
+    "show_bad_nodes",
+    "show_changes",
+    "show_figures",
+    "show_first_platform",
+    "show_iterations",
+    "show_levers",
+    "show_pairs",
+    "show_profile",
+    "show_shift",
+    "show_verdict",
     "untried_table",
 ]

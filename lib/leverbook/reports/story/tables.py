@@ -19,6 +19,7 @@ from leverbook.loop import (
     format_interval,
     format_ratio,
     plan_final_checks,
+    screened_runs,
     standing,
 )
 
@@ -31,7 +32,7 @@ def ranking_table(ranking: list[Candidate]) -> pd.DataFrame:
         {
             "Lever": found.pick.lever.id,
             "Change": found.pick.lever.change,
-            "Score": found.score,
+            "Predicted": (ratio := found.pick.predicted_speedup) and format_ratio(ratio),
             "Why": found.pick.reason,
         }
         for found in ranking
@@ -87,8 +88,9 @@ def lever_table(history: History) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def check_table(checks: FinalChecks) -> pd.DataFrame:
+def check_table(finale: FinalChecks) -> pd.DataFrame:
     """Return a row for each of the final checks."""
+    checks = finale
     questions = [f"Is {name} needed?" for name in checks.left_out]
     questions.append(f"Does {' + '.join(checks.kept.ids)} beat the original?")
     rows = []
@@ -124,13 +126,27 @@ def fom_table(history: History, trial: Trial | None) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def search_table(history: History) -> pd.DataFrame:
+    """Return a row for each screening run, with its settings."""
+    return pd.DataFrame(
+        {
+            "Run": number,
+            **run.settings,
+            "Speed over the original": run.speedup,
+            "Problem": run.problem or "",
+        }
+        for number, run in enumerate(screened_runs(history), 1)
+    )
+
+
 def untried_table(history: History) -> pd.DataFrame:
     """Return the catalog's other levers, and why each was not tried."""
+    ending = "The campaign ended first." if history.stop else "Its turn has not come."
     return pd.DataFrame(
         {
             "Lever": lever.id,
             "What it does": lever.about or lever.change,
-            "Why not": history.skipped.get(lever.id) or "The search ended first.",
+            "Why not": history.skipped.get(lever.id) or ending,
         }
         for lever in history.untried
     )

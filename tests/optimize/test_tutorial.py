@@ -1,0 +1,57 @@
+"""The tutorial's own script and commands."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, read_result
+
+pytestmark = pytest.mark.slow
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+
+
+def trained(output):
+    return map(float, re.search(r"trained in (\S+) s, to a loss of (\S+)", output).groups())
+
+
+@pytest.mark.timeout(1500)
+def test_it_leads_from_a_slow_script_to_a_confirmed_gain(tmp_path):
+    pytest.importorskip("torch")
+    (script,), (run, optimize, winner, patch) = blocks("python"), blocks("sh")
+    work = tmp_path / "work"
+    work.mkdir()
+    (work / "train.py").write_text(script)
+
+    def typed(commands, **env):
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        done = subprocess.run(
+            ["bash", "-ec", commands],
+            cwd=work,
+            env=os.environ | env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    slow_s, loss = trained(typed(run))
+    assert read_result(work / "first")["advice"][0]["pattern"] == "slow_loader"
+
+    assert "95% interval" in typed(optimize)
+    result = read_result(work / "tuned")
+    tried = [lever for lever in result["levers"] if lever["verdict"] != "skipped"]
+    assert result["accepted"] == [lever["id"] for lever in tried] == ["loader_workers_4"]
+    assert "advice" in tried[0]["picked_because"] and result["speedup"]["estimate"] > 1.5
+    assert (work / "train.py").read_text() == script
+
+    (tmp_path / "leverbook.py").write_text("raise ImportError('it is not installed')")
+    fast_s, same_loss = trained(typed(winner, PYTHONPATH=str(tmp_path)))
+    assert (fast_s < slow_s / 1.5, same_loss) == (True, loss)
+    assert "DataLoader(SlowFiles(), batch_size=32, num_workers=4)" in typed(patch)
