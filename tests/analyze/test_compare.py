@@ -62,6 +62,7 @@ def test_vendors_line_up(data):
     assert "platform differs" in unlike_sides(*sides)[0]
 
 
+@pytest.mark.slow
 def test_command_puts_the_loader_first(data, tmp_path, browser):
     pair = [data / "traces" / f"v100_resnet50_workers{count}.json.gz" for count in (0, 4)]
     done = leverbook("compare", *pair, "--out", tmp_path)

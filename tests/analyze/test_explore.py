@@ -66,12 +66,14 @@ def home(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_run_table_gathers_the_scraps(home, tmp_path):
     (row,) = run_table(home / "outputs").to_dict("records")
     assert (row["run"], row["stage"], row["diagnosis"]) == ("first", "analyze", "dataloader")
     assert run_table(tmp_path).empty
 
 
+@pytest.mark.slow
 def test_without_a_browser_the_widgets_are_filled_and_ask_nothing_back(tmp_path, monkeypatch):
     # A reply that nbclient sends while it waits for a cell can make it miss the cell's end.
     monkeypatch.setattr("nbclient.output_widget.OutputWidget.send", replies := Mock())
@@ -87,6 +89,7 @@ def lab(home):
         yield address
 
 
+@pytest.mark.slow
 def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
     page = browser.new_page(viewport={"width": 1400, "height": 3600})
     page.set_default_timeout(120_000)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import sqlite3
 import sys
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from leverbook import InputError, gpu_timeline, op_summary, read_trace, summarize
 from leverbook.diagnosis import claim_basis, trace_claims
 from leverbook.recheck import rederive
+from leverbook.reports.explorer import Explorer
 from leverbook.traces import export_aligned, match_collectives, read_recording
 from leverbook.traces.raw import format_of, read_records
 from leverbook.traces.raw.formats import records as records_module
@@ -119,6 +121,11 @@ def test_every_format_tells_the_same_story(write, tmp_path):
         assert (top["name"].removeprefix("aten::"), top["calls"]) == ("mm", 24)
     assert assert_recheck_agrees(recording)["dataloader"] == pytest.approx(19.95 / 38)
 
+    explorer = Explorer([tmp_path], lambda _: recording)
+    explorer.rank.value, explorer.step.index = 1, 2
+    assert explorer.table().set_index("category")["ms"]["GEMM"] == pytest.approx(4 * 0.4)
+    assert "dataloader" in explorer.timeline()["kind"].tolist()
+
     export_aligned(recording, tmp_path / "out.json", ranks=[1], steps=[2])
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     assert sum(event.get("cat") == "kernel" for event in events) == len(job.names) - 1
@@ -188,6 +195,7 @@ def test_a_cut_off_file_is_refused(write, pack, tmp_path):
 @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(changes=st.lists(st.tuples(st.floats(0, 1), st.binary(min_size=1, max_size=2)), max_size=4))
 def test_mutated_files_give_a_result_or_a_refusal(write, tmp_path, changes):
+    # Bytes are overwritten in place: a binary file that changes its length is only ever cut off.
     if not (sample := tmp_path / "sample").exists():
         write(tmp_path, Job(steps=3, layers=1)).rename(sample)
     content = bytearray(sample.read_bytes())
@@ -287,6 +295,52 @@ def test_nsight_gpus_keep_the_jobs_numbers_unless_its_processes_disagree(tmp_pat
 
 def test_rpd_schema_3_keeps_its_ranges(tmp_path):
     assert summarize(profilers.rpd(tmp_path, Job(), schema=3)).ops["name"].iloc[0] == "aten::mm"
+
+
+@pytest.mark.parametrize("names_its_ops", [True, False])
+def test_xla_kernels_in_a_graph_keep_their_ops(names_its_ops, tmp_path):
+    job = Job()
+    path = profilers.xla_json(tmp_path, job)
+    events = []
+    for event in json.loads(path.read_text())["traceEvents"]:
+        args = event.get("args", {})
+        step, place = divmod(int(args.get("correlation_id", 1)) - 1, len(job.names))
+        if place:
+            args["correlation_id"] = str(step * len(job.names) + 2)
+            if not names_its_ops:
+                args["hlo_op"] = "command_buffer.1"
+                event["name"] = event["name"].replace(profilers.GEMM, f"gemm_fusion_dot_{place}")
+        if place and event["name"].startswith("cuda"):
+            events += [event | {"name": "cuGraphLaunch (CudaGraph:3)"}] * (place == 1)
+        else:
+            events.append(event)
+    path.write_text(json.dumps({"traceEvents": events}))
+    recording = read_recording(path)
+    top = recording.rank(0).ops.iloc[0]
+    assert (top["name"], top["calls"]) == ("mm" if names_its_ops else "gemm_fusion_dot", 24)
+    assert recording.step_time_s == pytest.approx(job.step_ns / 1e9) and not recording.withheld
+    assert_recheck_agrees(recording)
+
+
+def test_generic_rccl_kernels_are_named_by_the_call_around_them(tmp_path):
+    path = profilers.rocprof_csv(tmp_path, Job())
+    path.write_text(path.read_text().replace(profilers.ALL_REDUCE, "ncclDevKernel_Generic_1"))
+    assert set(summarize(path).collectives["collective"]) == {"unknown"}
+    marks = tmp_path / "500_marker_api_trace.csv"
+    marks.write_text(
+        re.sub(r'MARKER_CORE_API","c10d[^"]*', 'RCCL_API","ncclAllReduce', marks.read_text())
+    )
+    assert set(summarize(path).collectives["collective"]) == {"all_reduce"}
+
+
+def test_the_gpus_of_one_file_are_exported_on_its_clock(tmp_path):
+    path = edit(
+        profilers.nsight(tmp_path, Job(gpus=2)),
+        "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET end = end - 50000 * deviceId",
+    )
+    assert not export_aligned(read_recording(path), tmp_path / "out.json")
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    assert len({event["ts"] for event in events if event["name"] == profilers.ADAM}) == Job().steps
 
 
 def test_a_graph_recorded_without_its_kernels_is_not_idle_time(tmp_path):

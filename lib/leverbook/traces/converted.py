@@ -40,7 +40,7 @@ _HOW_TO_RECORD = {
     },
     "XLA": {
         "launches": "record with jax.profiler.trace and the host tracer on",
-        "ops": "record with XLA_FLAGS=--xla_gpu_enable_command_buffer= so that each has its launch",
+        "ops": "record with XLA_FLAGS=--xla_gpu_enable_command_buffer= to launch them one by one",
         "shapes": "give the .xplane.pb file of a job that XLA compiled",
         "loader": "put a jax.profiler.TraceAnnotation named get_batch around each fetch",
         "stacks": "record with the Python tracer on",
@@ -60,11 +60,11 @@ _HOW_WITHOUT_PYTORCH = {
     "steps": "put an NVTX or ROCTx range named step around each",
 }
 _LACKING = {
-    "launches": "It has no host calls, so the cause of idle time is unknown",
-    "ops": "It has no ops, so GPU work is sorted by kernel name and its FLOPs are unknown",
-    "shapes": "Its ops lack shapes or data types, so their FLOPs are unknown",
+    "launches": "The recording has no host calls, so the cause of idle time is unknown",
+    "ops": "The recording has no ops, so kernels are sorted by name and their FLOPs are unknown",
+    "shapes": "The ops lack shapes or data types, so their FLOPs are unknown",
     "loader": "Waits for the data loader are not marked, so they would count as other host work",
-    "stacks": "It has no Python stacks, so findings cannot name a line",
+    "stacks": "The recording has no Python stacks, so findings cannot name a line",
     "steps": "No steps are marked and none could be inferred, so the step time is unknown",
 }
 _NO_ALLOCATIONS = ("time_ns", "allocated_bytes", "total_allocated", "total_reserved", "device_type")
@@ -210,10 +210,9 @@ def _finish(trace: Trace, records: Records, how: dict[str, str], is_idle: bool) 
         check_health(trace, records.damage, len(trace.gpu) + len(trace.calls), Counter())
         if steps and steps.remark:
             notes.append(steps.remark + ("" if steps.marker else f" To be sure, {how['steps']}."))
-        # Without launches or ops, the finer things that are missing go without saying.
-        implied = {"loader"} if "launches" in lacks else set()
-        implied |= {"shapes"} if "ops" in lacks else set()
-        notes += [text for what, text in lacks.items() if what not in {*implied, "stacks"}]
+        # Without launches, it goes without saying that the loader cannot be seen.
+        unsaid = {"stacks", "loader"} if "launches" in lacks else {"stacks"}
+        notes += [text for what, text in lacks.items() if what not in unsaid]
     trace.warnings += [f"{trace.path.name}: {note}" for note in notes]
 
 
@@ -230,7 +229,8 @@ def _lacking(trace: Trace, steps: Steps | None) -> list[str]:
     has = {
         "launches": (trace.gpu["launch"].to_numpy() >= 0).any(),
         "ops": len(inputs),
-        "shapes": any(trace.inputs[at].types or trace.inputs[at].values for at in inputs),
+        "shapes": not len(inputs)
+        or any(trace.inputs[at].types or trace.inputs[at].values for at in inputs),
         "loader": named(trace.annotations, r"^enumerate\(DataLoader\)").any(),
         "stacks": len(trace.frames),
         "steps": steps,

@@ -49,8 +49,10 @@ def export_aligned(
             known = ", ".join(map(str, summary.steps["step"][:20])) or "none"
             raise InputError(f"{summary.path}: has no step {min(missing)}; its steps are {known}.")
     offsets = clock_offsets(recording, match_collectives(recording)).dropna(subset="offset_ms")
-    offset_ms = dict(zip(offsets["rank"], offsets["offset_ms"], strict=True))
-    origins = [s.origin_ns - round(offset_ms.get(s.rank, 0) * NS_PER_MS) for s in chosen]
+    # The GPUs of one file are on one clock already.
+    files = offsets["rank"].map({summary.rank: summary.path for summary in recording.summaries})
+    offset_ms = offsets["offset_ms"].groupby(files).median().to_dict()
+    origins = [s.origin_ns - round(offset_ms.get(s.path, 0) * NS_PER_MS) for s in chosen]
     opener: Any = gzip.open if target.suffix == ".gz" else open
     try:
         with replacing(target) as scratch, opener(scratch, "wt", encoding="ascii") as file:
@@ -64,8 +66,8 @@ def export_aligned(
         raise InputError(
             f"{target}: cannot be written ({error.strerror}); choose another."
         ) from None
-    unaligned = [str(s.rank) for s in chosen if s.rank not in offset_ms] if len(chosen) > 1 else []
-    if unaligned:
+    unaligned = [str(s.rank) for s in chosen if s.path not in offset_ms]
+    if unaligned and len({summary.path for summary in chosen}) > 1:
         return [
             f"No collective ties rank {', '.join(unaligned)} to the rest: each keeps its own clock."
         ]

@@ -295,7 +295,7 @@ def _merged_warnings(summaries: list[Summary]) -> list[str]:
     for found in alike.values():
         # A file's GPUs mostly say the same.
         cases = list(dict.fromkeys(found))
-        if len(cases) > _RANKS_NAMED and len({name for name, _ in cases}) == 1:
+        if len(cases) > 1 and len({name for name, _ in cases}) == 1:
             merged.append(f"{cases[0][0]} (and likewise its other GPUs): {cases[0][1]}")
         elif len(cases) > 1 and (
             len(cases) > _RANKS_NAMED or len({text for _, text in cases}) == 1

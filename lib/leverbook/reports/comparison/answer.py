@@ -104,13 +104,12 @@ def show_changes(table: pd.DataFrame, limit: int = 15, title: str | None = None)
     """Show one of a comparison's tables, or say why it has nothing to set side by side."""
     keys = {key: label for key, label in _LABELS.items() if key in table}
     in_both = table[(table["before_ms"] > 0) & (table["after_ms"] > 0)]
-    if (
-        "label" not in keys
-        and not in_both["before_ms"].sum() > _MIN_SHARED * table["before_ms"].sum()
-    ):
+    if "op" in keys and not in_both["before_ms"].sum() > _MIN_SHARED * table["before_ms"].sum():
         if not title:
-            say(f"The two runs have next to no {next(iter(keys))} names in common to line up.")
+            say("The two runs have next to no op names in common, so look at their kernels.")
         return
+    if "kernel" in keys and "category" in table:
+        keys["category"] = "Family"
     times = {
         "before_ms": ("Before (ms)", ",.3f"),
         "after_ms": ("After (ms)", ",.3f"),

@@ -18,7 +18,7 @@ from leverbook.files import PathLike, cache_folder
 from leverbook.reports.analysis.time_charts import COLOURS, LABELS, zoom
 from leverbook.reports.charts import MUTED, WIDTH, alt
 from leverbook.reports.display import alert, show_chart, show_table
-from leverbook.traces import Recording, TraceViews, load_trace, work_by
+from leverbook.traces import Recording, Summary, TraceViews, load_trace, work_by
 
 LEVELS = ("category", "op", "shape", "kernel")
 _CHOICES_SHOWN = 200
@@ -152,10 +152,7 @@ class Explorer:
 
     def _options(self, control: widgets.Dropdown) -> list[tuple[str, Any]]:
         if control is self.rank:
-            return [
-                (f"{s.rank} ({s.host})" if s.host else str(s.rank), s.rank)
-                for s in self.recording.summaries
-            ]
+            return [(_rank_label(summary), summary.rank) for summary in self.recording.summaries]
         everything: list[tuple[str, Any]] = [("All", ...)]
         if control is self.step:
             steps = self._views.steps.drop_duplicates("step")
@@ -206,6 +203,12 @@ def _replacing(area: widgets.Output) -> Iterator[None]:
         {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
         for shown in captured.outputs
     )
+
+
+def _rank_label(summary: Summary) -> str:
+    gpu = summary.source.gpu_id and f"GPU {summary.source.gpu_id}"
+    place = ", ".join(filter(None, [summary.host, gpu]))
+    return f"{summary.rank} ({place})" if place else str(summary.rank)
 
 
 def _label(path: Path) -> str:

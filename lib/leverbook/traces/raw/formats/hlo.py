@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -29,6 +30,8 @@ _TYPES = {
 _TUPLE = 13
 # These touch only a part of an operand, so its size says little of their traffic.
 _PARTIAL = {"slice", "dynamic-slice", "dynamic-update-slice", "gather", "scatter", "custom-call"}
+# These only run other computations.
+_CONTROL = {"call", "while", "conditional"}
 _MOVES = {"parameter", "copy", "transpose", "bitcast", "reshape", "concatenate", "tuple"}
 
 
@@ -58,9 +61,11 @@ class Program:
             for by_id in [{one.integer(35): one for one in body}]
             for one in body
         }
+        self._by_kernel = {re.sub(r"\W", "_", name): name for name in self._by_name}
 
     def instruction(self, name: str) -> Instruction | None:
-        if name not in self._by_name:
+        """Look one up by its own name, or by its kernel's."""
+        if name not in self._by_name and not (name := self._by_kernel.get(name, "")):
             return None
         one = self._by_name[name][0]
         operands, results = self._operands(one), _tensors(one.message(3))
@@ -77,7 +82,11 @@ class Program:
         if products:
             family, dtype, _ = products[0]
             flops = sum(product[2] for product in products)
-        elif opcodes & _PARTIAL or not opcodes or any("all-" in code for code in opcodes):
+        elif (
+            opcodes & (_PARTIAL | _CONTROL)
+            or not opcodes
+            or any("all-" in code for code in opcodes)
+        ):
             return Instruction(operands, None)
         else:
             family = "copy" if opcodes <= _MOVES else "reduction" if "reduce" in opcodes else ""

@@ -40,6 +40,8 @@ _PYTORCH_NOTE = re.compile(r"ProfilerStep#|enumerate\(|Optimizer\.|nccl:|gloo:|F
 _LOADER = re.compile(
     r"data[ _-]?load|(?:get|next|load|fetch)[ _-]?(?:batch|data)|IteratorGetNext", re.I
 )
+# RCCL's kernels do not say which collective they run, but the calls around their launches do.
+_COLLECTIVE_CALL = re.compile(r"nccl(All(?:Reduce|Gather|[Tt]oAllv?)|Reduce(?:Scatter)?|Broadcast)")
 _LOADER_NOTE = "enumerate(DataLoader)"
 _RANK_MARK = re.compile(r"leverbook rank (\d{1,7})")
 
@@ -242,7 +244,9 @@ def copy_name(direction: str, source: str = "", target: str = "") -> str:
 
 
 def note_name(text: str) -> str:
-    """Give a range that waits for a batch the name by which the analysis knows such waits."""
+    """Give a wait for a batch, or a collective, the name by which the analysis knows it."""
+    if collective := _COLLECTIVE_CALL.fullmatch(text):
+        return f"nccl:{collective[1]}"
     is_loader = _LOADER.search(text) and not text.startswith(_LOADER_NOTE)
     return f"{_LOADER_NOTE} {text}" if is_loader else text
 

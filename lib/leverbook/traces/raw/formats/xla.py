@@ -33,7 +33,11 @@ _DISPATCH = re.compile(r"PjitFunction|Execute|ExecutorState::Process|FunctionRun
 _PYTHON_CALL = re.compile(r"\$(\S+):(\d+) (.*)")
 _TF_OP = re.compile(r"([^#]+):(\w+)(?:#.*)?", re.S)
 _COPY_END = re.compile(r"kind_(src|dst):(pageable|pinned|device)")
-_NUMBER = re.compile(r"\.\d+")
+_COLLECTIVE = re.compile(r"all-(?:reduce|gather|to-all)|reduce-scatter|collective-permute")
+_NUMBER = re.compile(r"\.\d+|(?:_\d+)+$")
+_FUSION = re.compile(r"(\w*(?:fusion|wrapped_)\w*)(?:\.kd)?")
+_GRAPH_NODE = "GraphNodeLaunch"
+_CALL = re.compile(rf"(?:(?:hip|cu|cuda)[A-Z]\w+|{_GRAPH_NODE})(?=$| \()")
 
 Kind = tuple[str, tuple[Any, ...]]
 
@@ -78,9 +82,11 @@ def add_events(records: Records, events: Events) -> None:
             "block_until_ready() on a result before the trace stops."
         )
     host = events.take(-1)
+    works = {gpu: events.take(gpu) for gpu in sorted(events.batches)}
+    host = _split_graph_launches(host, list(works.values()), kinds)
     calls = _add_host(records, host, kinds, events.thread_names)
-    for gpu in sorted(events.batches):
-        work = events.take(gpu)
+    for gpu in list(works):
+        work = works.pop(gpu)
         records.gpus[0, gpu] = events.gpus.get(gpu, GpuInfo(str(gpu)))
         _add_work(records, work, gpu, kinds)
         _add_ops(records, work, gpu, calls, kinds, events.instruction)
@@ -92,6 +98,36 @@ def _by_kind(table: Table, kinds: list[Any], describe: Callable[..., Any], width
     for number in np.flatnonzero(np.bincount(table["kind"], minlength=1)):
         values[:, number] = describe(*kinds[number])
     return [column[table["kind"]] for column in values]
+
+
+def _split_graph_launches(host: Table, works: list[Table], kinds: list[Any]) -> Table:
+    """Give each kernel of a graph its own part of the graph's launch, so that it can have an op.
+
+    XLA launches most of a program as graphs, and its kernels still name their instructions.
+    """
+    is_graph = np.array(["GraphLaunch" in name for name, _ in kinds], bool)[host["kind"]]
+    if not len(launches := np.flatnonzero(is_graph & (host["correlation"] > 0))):
+        return host
+    launches = launches[np.argsort(host["correlation"][launches])]
+    # This leaves room for a graph's nodes between the ids, which stay in the order of launch.
+    for table in (host, *works):
+        table["correlation"] = table["correlation"].astype(np.int64) << 20
+    kinds.append((_GRAPH_NODE, dict.fromkeys(STATS)))
+    ids, parts, is_whole = host["correlation"][launches], [], np.ones(len(is_graph), bool)
+    for work in works:
+        rows = np.flatnonzero(np.isin(work["correlation"], ids))
+        rows = rows[np.lexsort((work["start"][rows], work["correlation"][rows]))]
+        graph = np.searchsorted(ids, work["correlation"][rows])
+        turn, count = np.arange(len(rows)) - np.searchsorted(graph, graph), np.bincount(graph)
+        work["correlation"][rows] += turn
+        part = select(host, launches[graph])
+        start, length = part["start"], part["end"] - part["start"]
+        part["start"], part["end"] = (start + length * (turn + n) // count[graph] for n in (0, 1))
+        part["kind"][:], part["correlation"] = len(kinds) - 1, work["correlation"][rows]
+        parts.append(part)
+        is_whole[launches[graph]] = False
+    parts.append(select(host, is_whole))
+    return {column: np.concatenate([part[column] for part in parts]) for column in host}
 
 
 def _add_work(records: Records, work: Table, gpu: int, kinds: list[Any]) -> None:
@@ -118,12 +154,13 @@ def _add_host(records: Records, host: Table, kinds: list[Any], threads: dict[int
     """Add the host's events, and return its calls in the order of their correlation ids."""
 
     def call_name(name: str, stats: Mapping[str, Any]) -> int:
+        if call := _CALL.match(name):
+            return records.names[call[0]]
         # Older files name a launch after its work.
-        if not re.fullmatch(r"(?:hip|cu|cuda)[A-Z]\w+", name):
-            details = str(stats["memcpy_details"] or stats["memset_details"] or "")
-            verb = re.match(r"Mem(?:cpy|set)\w*", name)
-            name = verb[0] + ("" if "async:0" in details else "Async") if verb else "LaunchKernel"
-        return records.names[name]
+        details = str(stats["memcpy_details"] or stats["memset_details"] or "")
+        if verb := re.match(r"Mem(?:cpy|set)\w*", name):
+            return records.names[verb[0] + ("" if "async:0" in details else "Async")]
+        return records.names["LaunchKernel"]
 
     def describe(name: str, stats: Mapping[str, Any]) -> tuple[int, int]:
         if str(stats["step_num"]).isdecimal():
@@ -178,7 +215,10 @@ def _add_ops(
 
     def describe(name: str, stats: Mapping[str, Any]) -> tuple[int, ...]:
         op, scope = stats["hlo_op"], stats["name"] or ""
-        if not op:
+        # Some versions name only the graph, but a fusion's kernel is named after the fusion.
+        if str(op).startswith("command_buffer"):
+            op = fusion[1] if (fusion := _FUSION.fullmatch(name)) else None
+        elif not op:
             found = _TF_OP.fullmatch(str(stats["annotation"] or stats["tf_op"] or ""))
             op, scope = (found[2], found[1]) if found else (None, "")
         if not op:
@@ -186,18 +226,21 @@ def _add_ops(
         program = stats["program_id"] or stats["hlo_module"]
         inputs = _inputs(find(stats["program_id"], op), stats)
         scope = str(scope or stats["hlo_module"] or "")
+        note = scope.rpartition("/")[0] or scope or "(no scope)"
+        if collective := _COLLECTIVE.match(str(op)):
+            note = "nccl:" + collective[0].replace("collective-permute", "send").replace("-", "_")
         return (
             instructions[program, op, scope],
             programs[program],
             records.names[_NUMBER.sub("", str(op))],
             records.inputs[inputs],
             records.stacks[scope],
-            records.names[scope.rpartition("/")[0] or scope or "(no scope)"],
+            records.names[note],
         )
 
     place = np.searchsorted(calls["correlation"], work["correlation"])
     is_linked = np.append(calls["correlation"], -1)[place] == work["correlation"]
-    # A graph's launch stands for many instructions.
+    # A call with several GPU events may stand for several instructions.
     rows = np.flatnonzero(is_linked & (np.bincount(place)[place] == 1))
     rows = rows[np.lexsort((calls["start"][place[rows]], calls["lane"][place[rows]]))]
     start, end, lane = (calls[column][place[rows]] for column in ("start", "end", "lane"))
@@ -216,7 +259,7 @@ def _add_ops(
     first, last = first[is_op], last[: len(is_op)][is_op]
     span = {"start": start[first], "end": end[last], "process": 0, "lane": lane[first]}
     records.add("op", name=name[first], inputs=inputs[first], stack=stack[first], **span)
-    records.add("note", name=scope[first], **span)
+    records.add("note", name=scope[first], inputs=inputs[first], **span)
 
 
 def _inputs(instruction: Instruction | None, stats: Mapping[str, Any]) -> bytes:
