@@ -21,7 +21,7 @@ _PRECISIONS = {
     "double": "fp64",
     "float": "fp32",
 }
-_BY_KERNEL = ("custom", "custom_matrix", "library_optimizer")
+_BY_KERNEL = {"custom", "custom_matrix", "library_optimizer"}
 
 
 class Beyond(NamedTuple):
@@ -43,12 +43,13 @@ def beyond_roofline(
     """Return how long the named ops take beyond their roofline."""
     whole, inside = _even_shares(events.spans(compute), window)
     # These models go by a kernel's name, and have no second count.
-    of_kernel = [families.get(label.name, "") for label in events.labels]
-    family = np.array([f if f in _BY_KERNEL else "" for f in of_kernel], object)[
-        events.label[compute]
-    ]
-    uncounted = defaultdict(float, {f: inside[family == f].sum() for f in set(family) - {""}})
-    linked = (op_of[compute] >= 0) & (family == "")
+    uncounted: defaultdict[str, float] = defaultdict(float)
+    linked = op_of[compute] >= 0
+    for family in set(families.values()) & _BY_KERNEL:
+        is_named = np.array([families.get(label.name) == family for label in events.labels])
+        if (rows := is_named[events.label[compute]]).any():
+            uncounted[family] += inside[rows].sum()
+            linked &= ~rows
     kernels, whole, inside = compute[linked], whole[linked], inside[linked]
     calls, call = np.unique(op_of[kernels], return_inverse=True)
 
