@@ -114,6 +114,9 @@ def test_each_gpu_that_works_gets_a_summary(tmp_path, second_us, gpus):
         ("void (anonymous namespace)::one_shot_all_reduce_kernel<float>(float**)", True),
         ("void flashinfer::allreduce_fusion_kernel_oneshot_lamport<1>()", True),
         ("nvshmemi_barrier_on_stream_kernel", True),
+        ("void internode_ll::dispatch<true, 3, 10, 7168>(void*)", True),
+        ("void userbuffers_fp16_sum_inplace_gpu_rw_ag<8>(int)", True),
+        ("void small_gather_kernel<float>(float*)", False),
         ("triton_poi_fused_all_reduce_add_3", False),
         ("void norm_kernel<BlockAllReduce<Sum>>(float*)", False),
         ("void at::native::_scatter_gather_elementwise_kernel<128>", False),
@@ -123,6 +126,22 @@ def test_communication_is_known_by_the_kernels_own_name(tmp_path, kernel, is_com
     path = write(tmp_path / "t.json", launched(kernel, 1000, 1005, 1000, 1))
     assert gpu_timeline(read_trace(path))["exposed_comm"] == is_communication
     assert [c["verdict"] for c in judged_claims(path).values()] == ["verified"] * is_communication
+
+
+@pytest.mark.parametrize(
+    ("mark", "kind"),
+    [
+        ("[_EvaluationLoop].val_next", "dataloader"),
+        ("Data Loading", "dataloader"),
+        ("get_batch", "dataloader"),
+        ("batch_norm_update", "host_other"),
+    ],
+)
+def test_a_wait_for_data_is_known_by_its_mark(tmp_path, mark, kind):
+    events = [*launched("k", 1000, 1005, 1000, 1), *launched("k", 5000, 5005, 1000, 2)]
+    events.append(span("user_annotation", mark, 1100, 3890))
+    claim = next(iter(judged_claims(write(tmp_path / "t.json", events)).values()))
+    assert (claim["kind"], claim["verdict"]) == (kind, "verified")
 
 
 @pytest.mark.parametrize(("earlier_us", "share"), [(1000, 1), (3000, 0.25)])

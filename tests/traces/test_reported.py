@@ -9,12 +9,18 @@ from functools import reduce
 import pandas as pd
 import pytest
 
-from leverbook import diagnosis, traces
+from leverbook import diagnosis, recheck, traces
 from leverbook.files import plain
 from support import SHARED_DATA
-from support.traces import judged_claims
 
-CASES = sorted(path.parent.name for path in SHARED_DATA.glob("reported/trace/*/case.json"))
+NAMES = sorted(path.parent.name for path in SHARED_DATA.glob("reported/trace/*/case.json"))
+NO_MODEL = pytest.mark.xfail(
+    reason="It expects `healthy` of a trace in which no kernel has a model.", strict=True
+)
+CASES = [
+    pytest.param(name, marks=[NO_MODEL] * (name == "zero_length_kernel"))
+    for name in NAMES or ["absent"]
+]
 
 
 def holds(check, result, table):
@@ -55,40 +61,49 @@ def assert_right(case, result, table):
     assert any(map(all, outcomes)), f"{case['right']} The checks gave {outcomes}."
 
 
-@pytest.mark.parametrize("name", CASES or ["absent"])
-def test_reported_case(data, name):
-    case, path = load_case(data, name)
-    recording, claims = traces.read_recording(path), list(judged_claims(path).values())
+def analyzed(path):
+    """Return the result and the tables, as the two notebooks make them."""
+    recording = traces.read_recording(path)
+    matched = traces.match_collectives(recording)
+    claims = diagnosis.trace_claims(recording, matched, replay=False)
+    advice = diagnosis.advise(diagnosis.WhatIf(recording, matched))
+    result = plain(
+        diagnosis.analysis_result(diagnosis.find_inputs(path, None), recording, claims, advice)
+    )
+    again = recheck.rederive(result["basis"])
+    result["claims"] = [recheck.judge(claim, again, 0.01) for claim in result["claims"]]
+    result["advice"] = [recheck.judge_advice(entry, again, 0.01) for entry in result["advice"]]
     work = traces.work_table(recording)
     tables = {
         "tables/ops.csv": traces.work_by(work, "op"),
         "tables/kernels.csv": traces.work_by(work, "kernel", "category"),
         "tables/roofline.csv": traces.roofline_table(recording),
     }
-    result = {
-        "diagnosis": diagnosis.diagnose(claims, recording.withheld),
-        "withheld": recording.withheld,
-        "warnings": recording.warnings,
-        "claims": claims,
-        "ranks": [{"timeline_ms": rank.timeline} for rank in recording.summaries],
-        "foms": {
-            "step_time_s": recording.step_time_s,
-            "matrix_tflops": traces.matrix_tflops(recording),
-        },
-    }
-    assert_right(case, plain(result), lambda file: tables[file].to_dict("records"))
-    assert all(claim["verdict"] != "refuted" for claim in claims)
+    final = {"diagnosis": diagnosis.diagnose_result(result), "warnings": recording.warnings}
+    return result | final, tables
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reported_case(data, name):
+    case, path = load_case(data, name)
+    result, tables = analyzed(path)
+    assert_right(case, result, lambda file: tables[file].to_dict("records"))
+    assert all(each["verdict"] != "refuted" for each in result["claims"] + result["advice"])
+
+
+def test_a_kernel_of_no_length_spoils_nothing_but_proves_no_health(data):
+    case, path = load_case(data, "zero_length_kernel")
+    result, _ = analyzed(path)
+    assert [holds(check, result, None) for check in case["passes_if_any"][0][:2]] == [True, True]
+    assert (result["withheld"], result["diagnosis"]) == (None, "unknown")
 
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("name", CASES or ["absent"])
+@pytest.mark.parametrize("name", CASES)
 def test_reported_case_through_the_command(data, tmp_path, name):
     case, path = load_case(data, name)
     command = [sys.executable, "-m", "leverbook", "analyze", path, "--out", tmp_path]
     subprocess.run(command, check=True, capture_output=True)
     result = json.loads((tmp_path / "result.json").read_text())
-    if name == "zero_length_kernel":
-        # The case says `healthy`, but no kernel of it has a model, so that cannot be known.
-        case["passes_if_any"][0][-1]["is"] = "unknown"
     assert_right(case, result, lambda file: pd.read_csv(tmp_path / file).to_dict("records"))

@@ -21,10 +21,12 @@ from leverbook.recheck.waiting import Collective, list_collectives
 
 _LOADER = (
     r"^(enumerate\(DataLoader\)|leverbook::loader$)|(dataloader[\w]*|\]\.(val|test|predict))_next$"
+    "|(?i:^(data[-_ ]?load(|er|ing)|(get|load|next|fetch)[-_ ]?(batch|data)|batch-generator)$)"
 )
 _COMM = (
     "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|dpsk::ep::|msccl|(nv|roc)shmem|quickreduce"
-    r"|mori::|^(?!triton_)([^<(]|\(anonymous namespace\))*(?<!warp)(?<!block)"
+    "|mori::|symmetric_memory::barrier|userbuffers|int(er|ra)node::|internode_ll::|hybrid_ep"
+    r"|^(?!triton_)([^<(]|\(anonymous namespace\))*(?<!warp)(?<!block)(?<!sm)"
     "(all_?(reduce|gather|to_?all)|reduce_?scatter)"
 )
 _STEP = r"^ProfilerStep#\d{1,18}$"

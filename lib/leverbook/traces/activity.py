@@ -16,10 +16,12 @@ from leverbook.traces.steps import stale_events, step_marks, unrecorded_time
 IDLE_KINDS = ("dataloader", "host_sync", "host_dispatch", "host_other")
 KINDS = (*WORK_KINDS, *IDLE_KINDS)
 
-# PyTorch's DataLoader, Lightning's fetch from any iterable, and Leverbook's own mark.
+# PyTorch's DataLoader, Lightning's fetch from any iterable, Leverbook's own mark, and the usual
+# names for a mark of the user's.
 LOADER = (
     r"^enumerate\(DataLoader\)|_dataloader(_idx_\d+)?_next$"
-    r"|\]\.(val|test|predict)_next$|^leverbook::loader$"
+    r"|\]\.(val|test|predict)_next$|^leverbook::loader$|^batch-generator$"
+    r"|^(?i:data[-_ ]?load(?:er|ing)?|(?:get|load|next|fetch)[-_ ]?(?:batch|data))$"
 )
 GLOO = r"^gloo:"
 _ALWAYS_BLOCKS = r"Synchronize|Memcpy(?!.*Async)"

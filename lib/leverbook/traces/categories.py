@@ -16,7 +16,7 @@ _PATTERNS = {
     "Normalization": r"(batch|layer|group|rms|instance)_?norm|softmax|bn_(fw|bw)|GradGammaBeta",
     "GEMM": r"::_?(scaled_|int_|grouped_)?(add|b|badd|baddb)?mm|(?<!fb)gemm|gemv|matmul"
     r"|cijk_|nvjet|linear$|xmma|^bmm_|scaled_mm|wvSpli?tK|fused_moe|fmoe|fused_experts|moe_stage"
-    r"|^triton_tem_|^(void )?mul_mat",
+    r"|^triton_tem_|^(void )?mul_mat|marlin(?!.*repack)|moe_wna16|^_(Grouped)?Linear",
     "Compiled": r"triton",
     "Indexing": r"index|gather|scatter|embedding|sort|topk|unique|nonzero|get_rows",
     "Pooling": r"pool",

@@ -27,17 +27,26 @@ from leverbook.traces.link import link
 from leverbook.traces.model import WORK_KINDS, Device, Inputs, Trace, pick
 from leverbook.traces.raw import NO_TIME, NotATrace, Scan, lost_times, overruns
 
-# Parts of the names of communication kernels: NCCL, RCCL, vLLM's, PyTorch's, DeepEP, MSCCL and
-# the libraries of symmetric memory.
+# Parts of the names of communication kernels: NCCL, RCCL, vLLM's, PyTorch's, MSCCL, the libraries
+# of symmetric memory, Transformer Engine's, and those that send tokens to experts.
 COMM_KERNELS = (
-    *("nccl", "rccl", "cross_device_reduce", "multimem_all_", "deep_ep", "dpsk::ep::"),
-    *("msccl", "nvshmem", "rocshmem", "quickreduce", "mori::"),
+    *("nccl", "rccl", "cross_device_reduce", "quickreduce", "multimem_all_", "msccl"),
+    *("nvshmem", "rocshmem", "symmetric_memory::barrier", "userbuffers"),
+    *(
+        "deep_ep",
+        "dpsk::ep::",
+        "internode::",
+        "internode_ll::",
+        "intranode::",
+        "hybrid_ep",
+        "mori::",
+    ),
 )
 # Any other kernel that is named after a collective, short of its template's arguments.
 # Inductor's kernels are named after their neighbours too.
 _NAMED_AS_COLLECTIVE = (
     r"^(?!triton_)(?:\(anonymous namespace\)|[^<(])*?"
-    r"(?<!warp)(?<!block)(?:all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)"
+    r"(?<!warp)(?<!block)(?<!sm)(?:all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)"
 )
 # Before 2022, ops and annotations shared a category.
 _LEGACY_OP = re.compile(r"::|Backward|^record_param_comms$")
