@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from megatron.core import utils
+from megatron.core import parallel_state, utils
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.training import arguments
 from packaging.version import Version
@@ -27,6 +27,13 @@ utils.get_te_version = lambda: Version("2.10.0")
 # Building the parser takes far longer than checking a line.
 PARSER = arguments.add_megatron_arguments(ArgumentParser(allow_abbrev=False))
 arguments.add_megatron_arguments = lambda _: PARSER
+
+
+def layers_built(config, chunk, stage):
+    parallel_state.set_pipeline_model_parallel_rank(stage)
+    chunks = config.virtual_pipeline_model_parallel_size
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(chunks)
+    return get_num_layers_to_build(config, chunk, stage)
 
 
 def check(words, env):
@@ -43,7 +50,7 @@ def check(words, env):
         return {"error": traceback.format_exc()[-600:]}
     chunks = config.virtual_pipeline_model_parallel_size
     layers = [
-        get_num_layers_to_build(config, chunk, stage)
+        layers_built(config, chunk, stage)
         for chunk in (range(chunks) if chunks else [None])
         for stage in range(config.pipeline_model_parallel_size)
     ]
