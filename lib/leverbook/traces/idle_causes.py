@@ -9,7 +9,7 @@ import pandas as pd
 
 from leverbook.traces.activity import IDLE_KINDS, LOADER, launching_threads, main_thread
 from leverbook.traces.intervals import Intervals, bounds, enclosing, first_claim
-from leverbook.traces.model import NS_PER_MS, Trace, is_kind, named, names_at, pick
+from leverbook.traces.model import NS_PER_MS, Trace, groups_of, is_kind, named, names_at, pick
 
 # Frames of PyTorch, the standard library and built-ins say less than the caller's own line.
 NOT_USERS = (
@@ -23,8 +23,8 @@ _SLICE_NS, _MAX_SLICES = 500_000, 32
 
 def find_idle_causes(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
     """Return idle time by `kind`, `op` and `frame`, largest first."""
-    tables = []
-    for kind in IDLE_KINDS:
+    parts = []
+    for number, kind in enumerate(IDLE_KINDS):
         chosen = is_kind(activity, kind)
         start, end = (times[chosen] for times in bounds(activity))
         if kind == "host_dispatch":
@@ -34,13 +34,13 @@ def find_idle_causes(trace: Trace, activity: pd.DataFrame) -> pd.DataFrame:
         else:
             start, end = _sliced(start, end)
             op, frame = _bystanders(trace, kind, start, end)
-        table = {"kind": kind, "op": op, "thread": frame[0], "from": frame[1], "to": frame[2]}
-        tables.append(pd.DataFrame(table | {"stack": frame[3], "ms": (end - start) / NS_PER_MS}))
-    pieces = pd.concat(tables, ignore_index=True)
-    places = (pieces[column].to_numpy(np.int64) for column in ("thread", "from", "to", "stack"))
-    pieces["frame"] = python_frames(trace, *places)
-    grouped = pieces.groupby(["kind", "op", "frame"], sort=False)["ms"].sum()
-    return grouped.reset_index().nlargest(ROWS_KEPT, "ms")
+        parts.append((np.full(len(start), number), op, end - start, *frame))
+    kinds, ops, ns, *places = map(np.concatenate, zip(*parts, strict=True))
+    frames = python_frames(trace, *(column.astype(np.int64) for column in places))
+    group, first = groups_of(kinds, pd.factorize(ops)[0], pd.factorize(frames)[0])
+    texts = {"kind": np.array(IDLE_KINDS)[kinds[first]], "op": ops[first], "frame": frames[first]}
+    table = pd.DataFrame({key: pd.array(column, "str") for key, column in texts.items()})
+    return table.assign(ms=np.bincount(group, ns) / NS_PER_MS).nlargest(ROWS_KEPT, "ms")
 
 
 # Where to look for a frame: thread, from, to, and the op whose recorded stack may serve instead.
@@ -121,13 +121,14 @@ def python_frames(
         np.full_like(thread, main_thread(trace)),
     )
     users = trace.frames[~named(trace.frames, NOT_USERS)]
+    is_ours = named(trace.frames, _OURS)
     # The autograd thread has no frames of its own: the main thread's call of backward stands in.
     # Sampled lines do not nest, so a stretch that none encloses goes to the one at its middle.
     for frames, threads, begin, finish in (
         (users, thread, start, end),
         (users, main, start, end),
         (users, main, middle, middle),
-        (trace.frames[~named(trace.frames, _OURS)], thread, start, end),
+        (trace.frames[~is_ours] if is_ours.any() else trace.frames, thread, start, end),
     ):
         open_ = np.flatnonzero(found == "")
         rows = enclosing(frames, threads[open_], begin[open_], finish[open_])

@@ -97,8 +97,11 @@ def _sites(
 
 def _numbered(values: Iterable[Any], rows: np.ndarray, count: int) -> tuple[np.ndarray, list[Any]]:
     numbers: dict[Any, int] = {}
-    codes = np.full(count, -1)
-    codes[rows] = [numbers.setdefault(value, len(numbers)) for value in values]
+    codes, values = np.full(count, -1), list(values)
+    # A run of ops is slow to hash, and mostly the same object again.
+    distinct = {id(value): value for value in values}
+    number_of = {key: numbers.setdefault(value, len(numbers)) for key, value in distinct.items()}
+    codes[rows] = [number_of[id(value)] for value in values]
     return codes, list(numbers)
 
 
