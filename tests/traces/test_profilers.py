@@ -389,6 +389,9 @@ def test_unknown_versions_and_missing_tables_are_said(tmp_path, monkeypatch):
 def test_files_that_are_not_understood_are_refused(tmp_path):
     with pytest.raises(InputError, match="not one of rocprofv3, RPD or Nsight"):
         read_trace(edit(tmp_path / "results.db", "CREATE TABLE A (KernelName)"))
+    (tmp_path / "stats.csv").write_text('"Name","Calls","TotalDurationNs"\n"gemm",1,9\n')
+    with pytest.raises(InputError, match=r"is a summary.*kernel_trace\.csv"):
+        read_trace(tmp_path / "stats.csv")
     nvprof = "CREATE TABLE StringTable (value); CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (cbid)"
     with pytest.raises(InputError, match="nvprof wrote it"):
         read_trace(edit(tmp_path / "old.nvvp", nvprof))

@@ -90,7 +90,8 @@ class Explorer:
         kinds = [kind for kind in _COLOURS if kind in set(bars["kind"])]
         scale = alt.Scale(domain=[_LABELS[k] for k in kinds], range=[_COLOURS[k] for k in kinds])
         step = self._chosen(self.step)
-        title = f"Rank {self.rank.value}, " + ("all steps" if step is None else f"step {step}")
+        when = "all steps" if step is None else f"step {step}"
+        title = f"{self.run.label}: rank {self.rank.value}, {when}"
         length = (bars["end_ms"] - bars["start_ms"]).round(6)
         return (
             alt.Chart(bars.assign(kind=bars["kind"].map(_LABELS), ms=length))

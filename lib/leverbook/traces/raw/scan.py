@@ -166,8 +166,8 @@ class Scan(Generic[Event]):
         if text[257:262] == b"ustar":
             return NotATrace(f"{self.path}: is a tar archive; unpack it first.")
         return NotATrace(
-            f"{self.path}: has no 'traceEvents' list, so it is not a PyTorch profiler trace; "
-            "use the file that export_chrome_trace wrote."
+            f"{self.path}: has no 'traceEvents' list, so it is not a PyTorch profiler trace, nor "
+            "is it from rocprofv3, Nsight Systems or JAX; give the file that the profiler wrote."
         )
 
     def _check_size(self, text: bytes, what: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,8 @@ FORMATS = (
     Format("xplane.pb", "XLA", xplane.SIGN.match, xplane.read),
     Format("trace.json", "XLA", xla_json.SIGN.search, xla_json.read),
 )
+# The statistics of rocprofv3 and nsys, the old rocprof's results, and tables with a changed header.
+_KERNEL_TABLE = re.compile(rb"[^{\[]{0,2000}(?:Kernel[_ ]?Name|TotalDurationNs|Total Time \(ns\))")
 # What the readers raise when a value is not of the type or size that the format gives it.
 _MISREAD = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -66,7 +69,15 @@ def format_of(path: Path) -> Format | None:
             "if the old rocprof or nvprof wrote it, record again with rocprofv3 or nsys."
         )
     found = _first(head.removeprefix(codecs.BOM_UTF8), is_database=False)
-    return found or (NSIGHT_REPORT if path.suffix in (".nsys-rep", ".qdrep") else None)
+    if found or path.suffix in (".nsys-rep", ".qdrep"):
+        return found or NSIGHT_REPORT
+    if path.suffix in (".pftrace", ".otf2") or _KERNEL_TABLE.match(head):
+        raise NotATrace(
+            f"{path}: is a summary, an edited table or a viewer's file, and not one that is read; "
+            "give rocprofv3's results.db, results.json or kernel_trace.csv as it wrote them, or "
+            "the .sqlite file of `nsys export`."
+        )
+    return None
 
 
 def _first(sample: Any, is_database: bool) -> Format | None:
