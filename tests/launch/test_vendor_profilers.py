@@ -29,6 +29,6 @@ def test_only_the_chosen_steps_are_recorded_and_each_is_marked(tool, monkeypatch
     calls = [name.rpartition(".")[2] for name, _, _ in torch.mock_calls]
     on, off = ("start", "stop") if tool == "nsys" else ("roctxProfilerResume", "roctxProfilerPause")
     assert calls[0] == on and calls[-3:] == ["__exit__", "synchronize", off]
-    pushed = [call.args[0] for call in torch.cuda.nvtx.range_push.mock_calls]
-    assert pushed == ["leverbook rank 3", "ProfilerStep#1", "ProfilerStep#2"]
-    assert calls.count("range_pop") == 3
+    torch.cuda.nvtx.range_push.assert_called_once_with("leverbook rank 3")
+    started = [call.args[0] for call in torch.cuda.nvtx.range_start.mock_calls]
+    assert started == ["ProfilerStep#1", "ProfilerStep#2"] and calls.count("range_end") == 2

@@ -57,7 +57,7 @@ class MarkedSteps:
         self._torch, self._tool, self._rank, self._steps = torch, tool, rank, steps
         self._number = 0
         self._recording = contextlib.ExitStack()
-        self._in_step = False
+        self._range: int | None = None
 
     def start(self) -> None:
         """The warm-up step is not recorded."""
@@ -68,17 +68,17 @@ class MarkedSteps:
         if self._number == 1:
             self._begin()
         if self._number <= self._steps:
-            self._torch.cuda.nvtx.range_push(f"ProfilerStep#{self._number}")
-            self._in_step = True
+            # A step ends inside the optimizer's own range, so a pushed range would not nest.
+            self._range = self._torch.cuda.nvtx.range_start(f"ProfilerStep#{self._number}")
 
     def stop(self) -> None:
         self._close_step()
         self._recording.close()
 
     def _close_step(self) -> None:
-        if self._in_step:
-            self._in_step = False
-            self._torch.cuda.nvtx.range_pop()
+        ended, self._range = self._range, None
+        if ended is not None:
+            self._torch.cuda.nvtx.range_end(ended)
 
     def _begin(self) -> None:
         cuda, on_exit = self._torch.cuda, self._recording.callback
