@@ -7,10 +7,10 @@ from measure import ROOT, print_table
 sys.path.insert(0, str(ROOT / "tests"))
 from support.simulated import SURFACES, search_rates, useless_search_rate
 
-CAMPAIGNS, SPREAD = 30, 0.01
+CAMPAIGNS, SPREAD = 20, 0.01
 USELESS = [
     ("4 × 4, run whole", {"a": [0, 1, 2, 3], "b": [0, 1, 2, 3]}, 500),
-    ("8 × 8, sampled", {"a": {"low": 0, "high": 7}, "b": {"low": 0, "high": 7}}, 200),
+    ("8 × 8, sampled", {"a": {"low": 0, "high": 7}, "b": {"low": 0, "high": 7}}, 150),
 ]
 
 

@@ -91,7 +91,7 @@ def test_a_single_point_where_two_settings_win_together_is_found(size):
 def test_a_third_of_the_grid_comes_within_three_percent_of_its_best(name):
     rates = search_rates(name, spread=0.01, campaigns=1)
     assert rates.near_best == 1
-    assert rates.screening_runs <= rates.grid / 3 + 1
+    assert rates.screening_runs <= rates.grid / 3
 
 
 def test_the_largest_batch_that_fits_is_one_line():

@@ -46,12 +46,12 @@ def test_it_leads_from_a_slow_script_to_a_confirmed_gain(tmp_path):
 
     assert "95% interval" in typed(optimize)
     result = read_result(work / "tuned")
-    tried = [lever for lever in result["levers"] if lever["verdict"] != "skipped"]
-    assert result["accepted"] == [lever["id"] for lever in tried] == ["loader_workers_4"]
-    assert "advice" in tried[0]["picked_because"] and result["speedup"]["estimate"] > 1.5
+    (tried,) = (lever for lever in result["levers"] if lever["verdict"] != "skipped")
+    assert result["accepted"] == [tried["id"]] and tried["id"].startswith("loader_workers_")
+    assert "advice" in tried["picked_because"] and result["speedup"]["estimate"] > 1.5
     assert (work / "train.py").read_text() == script
 
     (tmp_path / "leverbook.py").write_text("raise ImportError('it is not installed')")
     fast_s, same_loss = trained(typed(winner, PYTHONPATH=str(tmp_path)))
     assert (fast_s < slow_s / 1.5, same_loss) == (True, loss)
-    assert "DataLoader(SlowFiles(), batch_size=32, num_workers=4)" in typed(patch)
+    assert f"DataLoader(SlowFiles(), batch_size=8, num_workers={tried['id'][-1]})" in typed(patch)

@@ -44,11 +44,11 @@ class Screened:
 
 
 def default_runs(space: list[Dimension]) -> int:
-    """Return the screening runs for a space: a third of its grid, within bounds."""
+    """Return the screening runs for a space: with the original's, a third of its grid."""
     size = grid_size(space)
     if size <= WHOLE_GRID:
         return size + REPEATS
-    return max(WHOLE_GRID - 2, min(size // 3, MOST_RUNS, RUNS_A_SETTING * len(space)))
+    return max(WHOLE_GRID - 2, min(size // 3 - 1, MOST_RUNS, RUNS_A_SETTING * len(space)))
 
 
 class Search:
