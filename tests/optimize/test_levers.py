@@ -197,7 +197,7 @@ linear.register_forward_hook(lambda *call: seen.append(call[2].dtype))
 # Code generation takes a minute, and is PyTorch's to test.
 torch.compile = lambda function, mode: compiled.append(mode) or function
 model = nn.parallel.DistributedDataParallel(nn.Sequential(MACEStack(), Mixer(), linear))
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
 for _ in range(2):
     output = model(torch.ones(2, 4))
     output.sum().backward()

@@ -88,6 +88,17 @@ def test_a_killed_campaign_finds_the_gain_and_survives_the_crash(campaign):
     assert learned == {"workers_4": "accepted", "batch_8192": "blocked"}
 
 
+def test_the_winner_shows_the_gain_by_its_own_clock(campaign, tmp_path):
+    def seconds(*flags):
+        command = [campaign / "winner/run.sh", "--epochs=1", "--samples=1024", *flags]
+        with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+            times = [time.monotonic() for line in process.stdout if line.startswith(b"epoch")]
+        assert process.returncode == 0
+        return times[-1] - times[0]
+
+    assert seconds("--workers=0") > 1.5 * seconds()
+
+
 def test_the_pick_came_from_the_profile_and_the_loss_was_checked(campaign):
     gain = read_result(campaign)["levers"][0]
     assert "data loader" in gain["picked_because"]

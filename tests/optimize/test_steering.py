@@ -59,6 +59,8 @@ def test_a_lever_that_is_slow_to_start_waits_for_a_cheaper_one():
     levers = [lever("compile", mends=["a"], startup_s=120), lever("cheap", mends=["b"])]
     executor = Advising({"a": 0.3, "b": 0.1}, tamper=lambda run: {"seconds": 10})
     assert list(verdicts(run_campaign(levers, executor)[1])) == ["cheap", "compile"]
+    executor = Advising({"a": 0.05, "b": 0.05}, tamper=lambda run: {"seconds": 10})
+    assert verdicts(run_campaign(levers, executor)[1]) == {"cheap": "reject", "compile": "skipped"}
 
 
 def test_a_miss_lowers_the_predictions_that_share_its_basis():
@@ -89,6 +91,7 @@ def test_each_pattern_that_a_hook_or_a_variable_can_mend_has_a_lever():
         ("loader_workers_4", {"loader_workers": 0, "loader_iterable": True}, "iterable"),
         ("loader_workers_4", {"torch": False}, "No PyTorch"),
         ("loader_prefetch_4", {"loader_workers": 0}, "no workers"),
+        ("loader_prefetch_4", {"loader_workers": 8, "batches": 38}, "too short to time 32"),
         ("loader_persistent", {"loader_workers": 2, "has_epochs": False}, "second epoch"),
         ("loader_pinned", {"loader_workers": 0, "loader_pin_memory": True}, "already"),
         ("fused_optimizer", {"optimizer": "AdamW", "optimizer_fused": True}, "already fused"),

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from leverbook import InputError, loop
-from leverbook.jobs import load_workload
+from leverbook.jobs import load_workload, read_run
 from leverbook.loop.executor import JobExecutor, read_setup
 from leverbook.loop.history import History
 from leverbook.loop.ledger import read_events
@@ -55,7 +55,7 @@ def write_winner(folder, **keys):
 
 def run_alone(winner, *arguments, **env):
     """Run `run.sh` with a Python that has no packages. Return it, and what each rank saw."""
-    env |= {"PATH": os.defpath, "RUN_PYTHON": os.path.realpath(sys.executable)}
+    env = {"PATH": os.defpath, "RUN_PYTHON": os.path.realpath(sys.executable)} | env
     command = [winner / "run.sh", *arguments]
     done = subprocess.run(command, cwd=winner.parent, env=env, capture_output=True, text=True)
     return done, [json.loads(line[5:]) for line in done.stdout.splitlines() if line[:5] == "seen "]
@@ -93,6 +93,7 @@ def test_the_script_fails_when_a_rank_or_a_hook_does(tmp_path):
     winner = write_winner(tmp_path, ranks_per_node=2, levers=[{"id": "a", "hook": "../hook.py"}])
     done, _ = run_alone(winner)
     assert done.returncode and "AssertionError" in done.stderr
+    assert run_alone(winner, RUN_PYTHON="no-such-python")[0].returncode == 127
 
 
 def test_the_script_takes_secrets_from_the_environment(tmp_path):
@@ -128,6 +129,23 @@ def test_a_resumed_lever_gets_its_secret_from_its_file_again(tmp_path):
         campaign.measure_pair(trial := campaign.undecided_trial())
     campaign.close()
     assert trial.gains == [pytest.approx(2)]
+
+
+def test_a_hook_survives_a_wrapper_that_overwrites_the_path(tmp_path):
+    (tmp_path / "hook.py").write_text("import builtins\nbuiltins.hooked = True")
+    path = workload(tmp_path, command="bash job.sh", levers=[{"id": "a", "hook": "../hook.py"}])
+    path.with_name("job.sh").write_text(f"export PYTHONPATH=src\n{sys.executable} train.py\n")
+    setup = read_setup(str(path), None, [], [])
+    executor = JobExecutor(setup, History(), tmp_path / "campaign", print)
+    try:
+        executor.run("final", Configuration(tuple(setup.catalog), as_shipped=True), profile=False)
+    finally:
+        executor.release()
+    first_line = read_run(tmp_path / "campaign/runs/final").logs[0].read_text().splitlines()[0]
+    timed = json.loads(first_line.removeprefix("seen "))
+    _, (alone,) = run_alone(tmp_path / "campaign/job/finalist")
+    assert timed["hooked"] and alone["hooked"] and alone["env"]["PYTHONPATH"].endswith("hooks:src")
+    assert timed["env"]["LEVERBOOK_CODE"] in timed["env"]["PYTHONPATH"].split(":")
 
 
 def test_a_lever_that_hangs_is_ended_long_before_the_stall_time(tmp_path, monkeypatch):

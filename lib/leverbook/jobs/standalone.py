@@ -97,6 +97,7 @@ def standalone_script(
         cwd=workload.folder,
         variables=variables,
         has_hooks=has_hooks,
+        runs_shell=workload.runs_shell,
         command=" ".join(words),
         once_per=request.once_per,
         setup=hide_values(site.setup),

@@ -136,7 +136,7 @@ def _edit(change: HookChange, script: str | None) -> Edit | None:
         edit = Edit("Add this before the training loop.", code, file, change.line)
         return source.before_loop(edit, change.subject) if source and is_named else edit
     if change.subject in (*_CONSTRUCTORS, "Trainer"):
-        subject = "optimizer" if name == "fused" else change.subject
+        subject = "optimizer" if name in ("fused", "foreach") else change.subject
         edit = Edit(f"Give the {subject} this argument.", f"{name}={value}", file, change.line)
         calls = source.calls(_CONSTRUCTORS.get(change.subject, ()), change.line) if source else []
         return source.with_argument(edit, calls) if source else edit

@@ -29,6 +29,8 @@ _MOST_CORRECTION = 1.5
 # Lets risk and record order the levers at which nothing points.
 _LEAST_STAKE = 0.005
 _MOST_STAKE = 0.99
+# However slow its start, a lever is tried if it may save this many times `min_gain`.
+_MOST_COST = 5
 
 
 @dataclass(frozen=True)
@@ -126,14 +128,16 @@ def ask_adviser(adviser: Adviser, ranking: list[Candidate], history: History) ->
 
 def why_unpromising(lever: Lever, history: History) -> str | None:
     """Say that a lever meant for certain patterns has nothing to win, if the profile shows that."""
-    analysis, least = history.profile_of(history.best), history.rule.min_gain
+    analysis = history.profile_of(history.best)
+    least = history.rule.min_gain * min(_cost(lever, history), _MOST_COST)
     if not (lever.mends and analysis and analysis.has_trace) or history.setup.budget.try_all:
         return None
     if lever.diagnostic or _status(lever, history.stack) == "accepted":
         return None
     if _predict(lever, time_at_stake(history), history).share >= least:
         return None
-    return f"The profile shows under {least * 100:g}% of the time for it to win."
+    slow = ", which is too little for its slow start" if lever.startup_s else ""
+    return f"The profile shows under {round(least * 100, 1):g}% of the time for it to win{slow}."
 
 
 def correction(basis: list[str], history: History) -> float:
@@ -160,9 +164,7 @@ def _weigh(lever: Lever, shares: dict[str, float], history: History) -> Candidat
         reasons.append(f"Its risk is {lever.risk}.")
     if (status := _status(lever, history.stack)) != "untried":
         reasons.append(f"The catalog has it as '{status}'.")
-    pair_s = 2 * history.longest_run_s
-    cost = 1 + lever.startup_s / pair_s if pair_s else 1.0
-    if cost >= 1.1:
+    if (cost := _cost(lever, history)) >= 1.1:
         reasons.append(f"Its start-up makes a pair of runs {cost:.1f} times as long.")
     score = max(stake * found.weight, _LEAST_STAKE) / cost
     predicted = 1 / (1 - stake) if stake and not lever.only_observes else None
@@ -205,6 +207,12 @@ def _predict(lever: Lever, shares: dict[str, float], history: History) -> _Predi
     reason = f"At best it wins back the time that goes to {claims}."
     weight = BEST_CASE_WEIGHT if advice and lever.mends else 1.0
     return _Prediction(sum(addressed.values()), reason, list(addressed), weight)
+
+
+def _cost(lever: Lever, history: History) -> float:
+    """Return how many times as long the lever's start-up makes a pair of runs."""
+    pair_s = 2 * history.longest_run_s
+    return 1 + lever.startup_s / pair_s if pair_s else 1.0
 
 
 def _saved(speedup: float) -> float:

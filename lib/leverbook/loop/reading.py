@@ -138,6 +138,7 @@ def _facts(run: Run) -> dict[str, Any]:
         return {"torch": bool(run.versions.get("torch")), "ranks": run.world_size}
     seen = {name: value for name, value in run.observed.items() if not isinstance(value, dict)}
     seen["has_epochs"] = any(journal.epoch_ends for journal in run.journals)
+    seen["batches"] = run.steps_done * _batches_a_step(run)
     if timed := _timed_steps(run):
         seen["gc_share"] = max(
             sum(journal.pauses["garbage collection"].get(step, 0) for step in timed)

@@ -5,6 +5,7 @@ The facts are what the step timer saw in the job. One that it did not record rul
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -134,4 +135,16 @@ def why_no_op(lever: Lever, facts: Facts | None) -> str | None:
         wanted = lever.env.get(name) or ""
         if wanted.isdecimal() and (facts.get(fact) or 0) > int(wanted):
             return reason.format(facts[fact])
+    return _why_untimeable(lever, facts)
+
+
+def _why_untimeable(lever: Lever, facts: Facts) -> str | None:
+    """Batches that were all fetched during the warm-up would pass for a faster loader."""
+    workers, depth = (
+        int(wanted) if (wanted := lever.env.get(name) or "").isdecimal() else facts.get(fact)
+        for name, (fact, _) in _AT_LEAST.items()
+    )
+    is_deepened = facts.get("loader_workers") and lever.env.keys() & _AT_LEAST.keys()
+    if is_deepened and workers and depth and facts.get("batches", math.inf) < workers * (depth + 1):
+        return f"A run is too short to time {workers * depth} batches fetched ahead; raise `steps`."
     return None

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from leverbook.jobs import Site, Workload
 
 WINNER = "winner"
-_FILES = ("run.sh", "workload.yaml", "changes.md", "changes.patch", "hooks/sitecustomize.py")
 # What the shipped hooks import.
 _HOOK_LOG = "lever_log.py"
+_BASH_STARTUP = "keep_python_path.bash"
+_FILES = ("run.sh", "workload.yaml", "changes.md", "changes.patch")
+_HOOK_FILES = ("sitecustomize.py", "[0-9]*_*.py", _HOOK_LOG, _BASH_STARTUP)
 
 
 def winning_edits(history: History, configuration: Configuration) -> list[Edit]:
@@ -74,10 +76,12 @@ def write_files(
         if (diff := patch(edits, workload.folder)) and hide(diff) == diff:
             write_text(folder / "changes.patch", diff)
         write_text(folder / "changes.md", _instructions(edits, workload.folder, folder))
+    # A finalist's folder lies beside the job's copy of the step timer.
+    timer = _literal(str(folder.with_name("code")))
     return replace(
         workload,
         command=[script.shell, _literal(str(folder / "run.sh")), *script.task_arguments],
-        env={"RUN_DIR": "{run_dir}", "RUN_PYTHON": None, **script.secrets},
+        env={"RUN_DIR": "{run_dir}", "RUN_PYTHON": None, "HOOKS_CODE": timer, **script.secrets},
         hook=[],
         once_per="auto" if workload.started_per == "process" else workload.started_per,
     )
@@ -85,8 +89,9 @@ def write_files(
 
 def remove_winner(folder: Path) -> None:
     """Delete what an earlier winner left, and nothing that the user put there."""
-    for name in _FILES:
-        (folder / name).unlink(missing_ok=True)
+    for pattern in (*_FILES, *(f"hooks/{name}" for name in _HOOK_FILES)):
+        for path in folder.glob(pattern):
+            path.unlink()
     for path in (folder / "hooks", folder):
         with suppress(OSError):
             path.rmdir()
@@ -111,6 +116,13 @@ def _write_hooks(folder: Path, workload: Workload, told: dict[str, str]) -> list
         template = jinja2.Template(read_text(shipped("templates", "sitecustomize.py.j2")))
         text = template.render(hooks=pformat(entries), settings=pformat(told))
         write_text(folder / "sitecustomize.py", f"{text}\n")
+    if entries and workload.runs_shell:
+        # What keeps the step timer on a script's PYTHONPATH keeps the hooks there too.
+        text = read_text(shipped("templates", _BASH_STARTUP)).replace(
+            "Leverbook's step timer", "hooks"
+        )
+        text = text.replace("LEVERBOOK_", "HOOKS_").replace("_leverbook_", "_hooks_")
+        write_text(folder / _BASH_STARTUP, text)
     return [str(folder / path) for path, _ in entries]
 
 
@@ -128,7 +140,7 @@ def _instructions(edits: Sequence[Edit], cwd: Path, folder: Path) -> str:
     parts = [
         "# Changes for the script",
         "`run.sh` makes these changes through the files in `hooks/`, and leaves your own alone. "
-        "Once they are in the script, delete the `PYTHONPATH` line of `run.sh`.",
+        "Once they are in the script, delete the lines of `run.sh` that name `hooks`.",
     ]
     if has_patch:
         command = f"patch -p1 -d {shlex.quote(str(cwd))} < changes.patch"

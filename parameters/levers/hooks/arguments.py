@@ -36,6 +36,10 @@ def override(kind, prefix, applies):
             elif applies(name, call.arguments):
                 call.arguments[name] = value
                 changed(name, value, kind.__name__)
+                if name == "fused" and call.arguments["foreach"]:
+                    # PyTorch refuses the two together.
+                    call.arguments["foreach"] = None
+                    changed("foreach", None, kind.__name__)
             else:
                 unchanged(f"{name} does not suit this {kind.__name__}")
         original(*call.args, **call.kwargs)
@@ -67,7 +71,7 @@ def suits_loader(name, arguments):
 
 
 def suits_optimizer(name, arguments):
-    return name != "fused" or not (arguments["foreach"] or arguments["differentiable"])
+    return name != "fused" or not arguments["differentiable"]
 
 
 override(torch.utils.data.DataLoader, "LEVER_LOADER_", suits_loader)
