@@ -112,6 +112,7 @@ def container(tmp_path, monkeypatch):
         pytest.skip("Apptainer is not installed")
     tree = tmp_path / "tree"
     binds = {"/usr", "/etc/ld.so.cache", "/etc/alternatives", sys.prefix, sys.base_prefix}
+    binds.add(os.path.realpath(f"{sys.prefix}/lib"))
     for name in ("usr", "etc", "tmp", "dev", "proc"):
         (tree / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
