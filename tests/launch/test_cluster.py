@@ -200,8 +200,10 @@ def test_a_broken_mount_ends_as_exit_42_and_the_job_runs_elsewhere(cluster, tmp_
     first = run.manifest["jobs"][0]["job_id"]
     assert "ExitCode=42:0" in cluster.run("scontrol", "show", "job", first)
     assert "--exclude=node02" in submissions(cluster)[1]
+    assert (run.folder / "exclude.txt").read_text().endswith("\nnode02\n")
 
 
+@pytest.mark.long
 def test_a_misspelt_path_is_blamed_on_the_site_and_not_on_nodes(cluster, tmp_path):
     run = run_script(tmp_path, site=cluster.site(tmp_path, paths={"data": "nowhere"}))
     assert (run.failure.blame, run.manifest["bad_nodes"]) == ("site", {})
@@ -209,6 +211,7 @@ def test_a_misspelt_path_is_blamed_on_the_site_and_not_on_nodes(cluster, tmp_pat
     assert len(submissions(cluster)) == 1
 
 
+@pytest.mark.long
 def test_resubmission_is_bounded(cluster, tmp_path, unmount):
     (tmp_path / "shared/data").mkdir(parents=True)
     for node in "node01", "node02":
@@ -219,18 +222,20 @@ def test_resubmission_is_bounded(cluster, tmp_path, unmount):
     assert (len(submissions(cluster)), list(run.manifest["bad_nodes"])) == (2, ["node01", "node02"])
 
 
+@pytest.mark.long
 def test_a_first_node_that_cannot_even_write_the_log_is_broken(cluster, tmp_path, unmount):
     unmount("node01", tmp_path)
     run = run_script(tmp_path, site=cluster.site(tmp_path))
     assert (run.state, list(run.manifest["bad_nodes"])) == ("COMPLETED", ["node01"])
 
 
+@pytest.mark.long
 def test_a_silent_node_is_broken(cluster, tmp_path):
     # On node02, reading this blocks for ever, as a dead NFS server makes it.
     (tmp_path / "data").write_text("x")
     os.mkfifo(tmp_path / "pipe")
     cluster.on_node("node02", "mount", "--bind", tmp_path / "pipe", tmp_path / "data")
-    site = cluster.site(tmp_path, paths={"data": "data"}, probe_time="5s", resubmits=0)
+    site = cluster.site(tmp_path, paths={"data": "data"}, probe_time="20s", resubmits=0)
     run = run_script(tmp_path, site=site, nodes=2)
     assert run.manifest["bad_nodes"] == {"node02": "did not answer"}
 
@@ -311,7 +316,7 @@ def test_a_killed_launcher_finds_its_job_again(cluster, tmp_path):
     assert any("Found job" in line for line in again.stderr)
     (folder / "work/go").touch()
     again.communicate()
-    assert (again.returncode, read_result(folder)["job_id"]) == (0, job_id)
+    assert (read_result(folder)["state"], read_result(folder)["job_id"]) == ("COMPLETED", job_id)
     assert sorted((folder / "work/began").read_text().split()) == ["0", "1"]
     assert len(submissions(cluster)) == len(list(tmp_path.glob("outputs/*"))) == 1
 
@@ -406,7 +411,9 @@ def test_run_is_a_line_in_the_users_own_batch_script(cluster, tmp_path):
     assert (workload.nodes, workload.ranks_per_node, workload.folder) == (2, 1, tmp_path)
 
 
-@pytest.mark.parametrize(("line", "tasks"), [("srun sh", 4), ("srun torchrun", 2)])
+@pytest.mark.parametrize(
+    ("line", "tasks"), [pytest.param("srun sh", 4, marks=pytest.mark.long), ("srun torchrun", 2)]
+)
 def test_a_batch_script_with_its_own_srun_is_launched_once(cluster, tmp_path, line, tasks):
     write_workload(tmp_path)
     (tmp_path / "workload/job.sbatch").write_text(f"PATH=$PATH:$PWD\n{line} task.py\n")

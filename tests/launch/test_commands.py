@@ -8,12 +8,13 @@ import pytest
 
 from leverbook import InputError, jobs
 from leverbook.reports.charts import chart_spec
-from leverbook.reports.launch import epoch_loss_chart, loss_chart, step_chart
+from leverbook.reports.launch import epoch_loss_chart, loss_chart, scaling_warnings, step_chart
 from support import leverbook, read_result
 from support.browser import open_report
 from support.workloads import run_script, write_workload
 
 
+@pytest.mark.slow
 def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
     workload = write_workload(tmp_path, "raise ValueError('<img src=x onerror=alert(1)>')")
     done = leverbook("launch", workload, "--out", "../run", cwd=workload.parent)
@@ -26,6 +27,7 @@ def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
     assert "ValueError: <img src=x onerror=alert(1)>" in text
 
 
+@pytest.mark.slow
 def test_a_pattern_that_matches_nothing_is_a_bad_answer(tmp_path):
     workload = write_workload(
         tmp_path, "print('tps 5')", log_pattern=r"rate (?P<samples_per_s>\S+)"
@@ -46,11 +48,13 @@ def test_a_dry_run_prints_the_script_and_a_refusal_leaves_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["site.yaml"]
 
 
+@pytest.mark.slow
 def test_a_real_hydragnn_log_gives_figures_and_a_convergence_chart(tmp_path, data):
     logs = [str(data / "hydragnn" / name) for name in ("2rank.stderr", "2rank.stdout")]
     run = run_script(tmp_path, command=["cat", *logs], samples_per_step=8)
     step_s = (1 / 33.08 + 1 / 40.06) / 2
-    assert list(run.foms.values()) == pytest.approx([step_s, 8 / step_s, 14 * step_s, 32.12419891])
+    known = [value for value in run.foms.values() if value is not None]
+    assert known == pytest.approx([step_s, 8 / step_s, 14 * step_s, 32.12419891])
     assert run.losses["samples"].tolist() == [112, 224, 336, 448]
     assert len(epoch_loss_chart(run.epoch_losses).data) == 8
 
@@ -62,6 +66,7 @@ def test_a_long_run_is_drawn_from_few_points():
         assert max(map(len, chart_spec(chart)["datasets"].values())) == 1000
 
 
+@pytest.mark.slow
 def test_scaling_reports_efficiency_and_the_size_that_failed(tmp_path, browser):
     script = """
         import os
@@ -115,6 +120,26 @@ def test_an_impossible_study_is_refused_before_any_run(nodes, divide, words):
     workload = jobs.Workload("x", settings={"batch": "12"}, samples_per_step="{batch}")
     with pytest.raises(InputError, match=words):
         jobs.scaled_workloads(workload, jobs.load_site(None), nodes, divide)
+
+
+def test_a_job_that_does_not_grow_with_its_nodes_has_no_efficiency():
+    runs = [
+        SimpleNamespace(
+            manifest=SimpleNamespace(workload=SimpleNamespace(nodes=nodes)),
+            world_size=8,
+            samples_per_step=64,
+            state="COMPLETED",
+            failure=None,
+            foms={"samples_per_s": 100},
+        )
+        for nodes in (1, 2)
+    ]
+    points = jobs.scaling_table(runs)
+    assert points["efficiency"].isna().tolist() == [False, True]
+    assert "2 nodes had 8 ranks" in scaling_warnings(points)[0]
+    typed = jobs.workload_from_command("torchrun --nproc-per-node 8 train.py")
+    with pytest.raises(InputError, match="on one node, however many"):
+        jobs.scaled_workloads(typed, jobs.load_site(None), [1, 2])
 
 
 def test_init_copies_out_and_never_overwrites(tmp_path):

@@ -50,7 +50,7 @@ def test_values_reach_every_rank_unchanged_with_its_rank_variables(tmp_path, mon
     assert not list(tmp_path.rglob("pwned"))
     assert sorted(os.listdir(tmp_path / "workload")) == ["train.py", "workload.yaml"]
     assert set(run.foms.values()) == {None}
-    assert "Nothing was timed: no optimizer step was seen" in run.warnings[0]
+    assert "Nothing was timed: no process was seen to import PyTorch" in run.warnings[0]
 
 
 def test_secrets_reach_the_job_and_no_file_of_ours(tmp_path, monkeypatch):

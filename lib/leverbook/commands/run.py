@@ -13,13 +13,16 @@ from leverbook.errors import InputError
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--steps", metavar="N", help="Time N steps, then stop [default: run to the end].")
+@click.option("--warmup-steps", metavar="N", help="Leave out the first N steps [default: 5].")
 @click.option("--samples-per-step", metavar="N", help="For one replica [default: counted].")
 @click.option("--step", metavar="MODULE:NAME", help="Take each call of this function as a step.")
+@click.option("--log-pattern", metavar="REGEX", help="Read the figures from the output instead.")
+@click.option("--no-profile", is_flag=True, help="The same as --profiler none.")
 @click.option("--profiler", metavar="TOOL", help="torch, rocprofv3, nsys or none [default: torch].")
 @click.option("--memory-history", is_flag=True, help="Record what allocates the GPU's memory.")
 @click.option("--stall-time", metavar="TIME", help="End a job that is this long without progress.")
 @stage_options
-def command(options: StageOptions, words: tuple[str, ...], **flags: Any) -> int:
+def command(options: StageOptions, words: tuple[str, ...], no_profile: bool, **flags: Any) -> int:
     """Run a command as it is, time and profile it, and say what to change.
 
     COMMAND may be python, torchrun, accelerate launch, deepspeed, srun or a shell script. If the
@@ -31,6 +34,8 @@ def command(options: StageOptions, words: tuple[str, ...], **flags: Any) -> int:
     from leverbook import jobs
     from leverbook.stage import lock_folder, progress, stage_folder
 
+    if no_profile:
+        flags["profiler"] = "none"
     parameters = options.parameters("run", command=shlex.join(words) or None, **flags)
     if parameters.get("reuse"):
         return options.run("run", parameters)

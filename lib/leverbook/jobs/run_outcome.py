@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from leverbook.files import parse_stored, read_bytes, write_json
+from leverbook.hardware.nodes import write_exclude
 from leverbook.jobs import collectors, platform_record
 from leverbook.jobs.failures import judge
 from leverbook.jobs.slurm import JobStatus
@@ -59,6 +60,8 @@ def close_run(run: Run, status: JobStatus, failure: Failure | None = None, **kno
         else [],
         **known,
     )
+    if manifest.bad_nodes:
+        write_exclude(folder, manifest.bad_nodes)
     run = Run(folder, manifest)
     warnings = [said["warning"] for said in outcome.get("messages", []) if "warning" in said]
     if started:

@@ -12,12 +12,14 @@ from leverbook.reports.display import (
     alert,
     headline,
     say,
+    show_chart,
     show_code,
     show_links,
     show_list,
     show_table,
     tiles,
 )
+from leverbook.reports.launch.charts import epoch_loss_chart, loss_chart
 from leverbook.reports.launch.figures import measurement_fields
 from leverbook.reports.launch.summary import (
     describe_job,
@@ -48,8 +50,21 @@ def pace_warnings(run: Run, few_steps: int, drift: float) -> list[str]:
         return []
     return [
         f"The pace was not steady: the later timed steps took {ratio:.2f}× as long as the earlier "
-        "ones. Time more steps, or raise the workload's `warmup_steps`."
+        "ones. Time more steps, or allow more warm-up steps."
     ]
+
+
+def show_failure(run: Run) -> None:
+    """Show the end of the log that explains a failure, unless a post-mortem is to do that."""
+    if run.failure and run.failure.excerpt and not needs_postmortem(run):
+        show_code(run.failure.excerpt)
+
+
+def show_losses(run: Run) -> None:
+    """Draw the loss of each step, and of each epoch where the log gives that."""
+    if run.source == "step timer" or run.epoch_losses.empty:
+        show_chart(loss_chart(run.losses))
+    show_chart(epoch_loss_chart(run.epoch_losses))
 
 
 def show_ranks(run: Run) -> None:
@@ -59,7 +74,7 @@ def show_ranks(run: Run) -> None:
     if run.source == "step timer":
         columns |= {"steps": "Steps", "step_time_s": ("Step time (s)", ".4g")}
     known = {name: look for name, look in columns.items() if ranks[name].notna().any()}
-    if len(known) > 1:
+    if len(known) > 1 and (len(ranks) > 1 or "gpu_name" in known):
         show_table(ranks, known)
 
 

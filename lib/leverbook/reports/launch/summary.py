@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from leverbook.jobs import example_workload
 from leverbook.reports.display import format_number
 from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
     from leverbook.jobs import Run
 
+SAMPLE = "A simulated loop, not your job. "
 _BLAMES = {
     "workload": ("The workload failed,", "not Leverbook's instrumentation or the cluster."),
     "node": ("A node failed,", "not the workload. Tell the administrator, and launch again."),
@@ -68,7 +70,8 @@ def run_summary(run: Run) -> str:
     if not any(figures):
         return "The workload completed, and nothing in it could be timed."
     ranks = _count(run.world_size, "rank")
-    return f"{' at '.join(str(figure) for figure in figures if figure)}, on {ranks}."
+    is_sample = run.manifest.workload.directory == str(example_workload("demo").parent)
+    return SAMPLE * is_sample + f"{' at '.join(str(one) for one in figures if one)}, on {ranks}."
 
 
 def run_points(run: Run) -> list[tuple[str, str]]:
@@ -88,7 +91,7 @@ def run_points(run: Run) -> list[tuple[str, str]]:
         points.append((f"{host} was left out:", f"{reason.rstrip('.')}."))
     if run.traces:
         command = f"leverbook analyze {shlex.quote(str(run.folder))}"
-        points.append((f"{_count(len(run.traces), 'trace')} taken.", f"Next: {command}"))
+        points.append((f"{_count(len(run.traces), 'trace')} taken.", f"Next: `{command}`"))
     return points
 
 
@@ -124,8 +127,9 @@ def explain_unknown(run: Run, foms: Mapping[str, float | None] | None = None) ->
 
 
 def describe_job(run: Run) -> pd.DataFrame:
+    """Where, when and with which settings and versions the run ran."""
     manifest, workload = run.manifest, run.manifest["workload"]
-    where = {"sbatch": "SLURM job", "salloc": "in your allocation", "local": "on this machine,"}
+    where = {"sbatch": "SLURM job", "salloc": "Your SLURM job", "local": "On this machine,"}
     earlier = [f"{job['job_id']} ({job['state']})" for job in manifest.get("jobs", [])[:-1]]
     started, ended = run.started, run.ended
     facts = {
@@ -134,18 +138,31 @@ def describe_job(run: Run) -> pd.DataFrame:
         "Hooks": ", ".join(workload["hooks"]),
         "Site": manifest["site"]["path"],
         "Container": manifest["site"]["image"],
-        "Job": run.job_id and f"{run.state}: {where[manifest['back_end']]} {run.job_id}",
+        "Job": run.job_id and f"{where[manifest.back_end]} {run.job_id}, {run.state}",
         "Earlier jobs": ", ".join(earlier),
         "Nodes": collect_hosts(run.nodes),
         "Started": started and time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(started)),
-        "Queue and set-up": started and duration(max(0, started - manifest["submitted"])),
+        "Queue and set-up": duration(max(0, started - manifest.submitted))
+        if started and manifest.back_end == "sbatch"
+        else None,
         "Ran for": started and ended and duration(ended - started),
         "Versions": ", ".join(f"{name} {v}" for name, v in run.versions.items() if v),
     }
     return pd.DataFrame([fact for fact in facts.items() if fact[1]], columns=["what", "value"])
 
 
+def scaling_warnings(points: pd.DataFrame) -> list[str]:
+    """Name the runs that were measured and have no efficiency."""
+    odd = points[points["samples_per_s"].notna() & points["efficiency"].isna()]
+    return [
+        f"The run on {point.nodes} nodes had {_count(point.ranks, 'rank')}, so the job did not "
+        "grow with its nodes. Remove the counts from the command, or write `{nodes}` and `{ranks}`."
+        for point in odd.itertuples()
+    ]
+
+
 def scaling_summary(points: pd.DataFrame, kind: str | None) -> str:
+    """The efficiency and the speed-up at the largest size, in a sentence."""
     measured = points.dropna(subset="efficiency")
     if len(measured) < 2:
         return f"{len(measured)} of {len(points)} node counts were measured: too few to compare."
