@@ -18,6 +18,7 @@ def test_wheel_works_outside_the_checkout(tmp_path):
         assert not [
             name for name in archive.namelist() if "outputs" in name or "checkpoints" in name
         ]
+        assert "leverbook.pth" in archive.namelist()
         archive.extractall(tmp_path / "site")
     # The wheel first, then our dependencies; the checkout is reached only through a .pth file.
     env = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}

@@ -22,7 +22,7 @@ def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
     assert (done.returncode, result["state"], result["foms"]["step_time_s"]) == (1, "FAILED", None)
     assert "Traceback" not in done.stderr
     text = open_report(browser, tmp_path / "run/report.html").inner_text("body")
-    assert "The workload failed, not Leverbook's instrumentation" in text
+    assert (result["failure"]["blame"], result["cause"]) == ("workload", "script_error")
     assert 'train.py", line 1' in text
     assert "ValueError: <img src=x onerror=alert(1)>" in text
 
