@@ -22,7 +22,7 @@ from leverbook.traces.raw import format_of, read_records
 from leverbook.traces.raw.formats import records as records_module
 from leverbook.traces.raw.formats import unpack
 from support import leverbook, profilers, read_result
-from support.profilers import SECRET, WRITERS, Job
+from support.profilers import BOOT_NS, SECRET, WRITERS, Job
 
 each_format = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 REAL = [
@@ -140,6 +140,17 @@ def test_unmarked_steps_are_inferred_and_what_is_lacking_is_said(write, launches
     assert summary.step_ms == pytest.approx(job.step_ns / 1e6)
     assert "they were inferred" in " ".join(summary.warnings)
     assert ("cause of idle time is unknown" in " ".join(summary.warnings)) == (not launches)
+
+
+def test_marks_that_the_gpu_runs_behind_give_way_to_inferred_steps(tmp_path):
+    job = Job(launches=False)
+    path = edit(
+        profilers.nsight(tmp_path, job),
+        f"""UPDATE NVTX_EVENTS SET start = start - (start - {BOOT_NS}) * 3 / 4,
+            end = end - (end - {BOOT_NS}) * 3 / 4""",
+    )
+    summary = summarize(path)
+    assert summary.source.inferred_steps and summary.step_ms == pytest.approx(job.step_ns / 1e6)
 
 
 class Sequence(Job):

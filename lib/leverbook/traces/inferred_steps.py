@@ -79,8 +79,9 @@ def _marked(trace: Trace, family: str, is_mark: np.ndarray) -> Steps | None:
     position = np.searchsorted(start, times, side="right") - 1
     inside = ((position >= 0) & (times <= end[position])).sum()
     among = ((times >= start[0]) & (times <= end[-1])).sum()
-    # JAX hands its launches to other threads, which can fall whole steps behind the marks.
-    is_behind = trace.source.profiler == "XLA" and (times > end[-1]).sum() > inside / len(rows)
+    # The GPU can fall whole steps behind the marks, and so can the threads that launch for JAX.
+    may_lag = not is_linked or trace.source.profiler == "XLA"
+    is_behind = may_lag and (times > end[-1]).sum() > inside / len(rows)
     if not inside or is_behind or (not is_own and (len(rows) < 2 or inside < among / 2)):
         return None
     digits = [re.findall(r"\d{1,18}", name) for name in names_at(notes, rows)]
