@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from leverbook import InputError, loop
-from leverbook.jobs import load_workload, read_run
+from leverbook.jobs import load_site, load_workload, placeholder_values, read_run
 from leverbook.loop.executor import JobExecutor, read_setup
 from leverbook.loop.history import History
 from leverbook.loop.ledger import read_events
@@ -171,6 +171,15 @@ def test_a_command_gets_a_workload_file_of_its_own(tmp_path, monkeypatch):
     assert loop.workload_file(None, command) == path != loop.workload_file(None, command, steps=9)
     with pytest.raises(InputError, match="`steps` goes with a command"):
         loop.workload_file(path, None, steps=9)
+
+
+def test_a_commands_secrets_reach_the_job_and_not_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    path = loop.workload_file(None, "HF_TOKEN=planted-env python train.py --api-key=planted-flag")
+    job = load_workload(path)
+    assert "planted" not in job.path.read_text() and os.environ["HF_TOKEN"] == "planted-env"
+    assert "planted-flag" in placeholder_values(job, load_site(None), tmp_path).values()
 
 
 def kill_when(condition, *arguments, cwd):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from leverbook.loop.edits import Edit, patch, plain_edits
 from leverbook.loop.history import History
 from leverbook.loop.levers import HOOK_PREFIX, Configuration
 from leverbook.redaction import hide
+from leverbook.text.placeholders import escape
 
 if TYPE_CHECKING:
     from leverbook.jobs import Site, Workload
@@ -72,15 +72,17 @@ def write_files(
         shipped_workload, folder / "workload.yaml", "The workload with the winning levers."
     )
     if edits := winning_edits(history, configuration):
+        # `patch` takes no path that leads out of its folder.
+        root = Path(os.path.commonpath([workload.folder, *(one.file for one in edits if one.file)]))
         # A patch must match the file byte for byte, so one with a secret in sight is left out.
-        if (diff := patch(edits, workload.folder)) and hide(diff) == diff:
+        if (diff := patch(edits, root)) and hide(diff) == diff:
             write_text(folder / "changes.patch", diff)
-        write_text(folder / "changes.md", _instructions(edits, workload.folder, folder))
+        write_text(folder / "changes.md", _instructions(edits, root, folder))
     # A finalist's folder lies beside the job's copy of the step timer.
-    timer = _literal(str(folder.with_name("code")))
+    timer = escape(str(folder.with_name("code")))
     return replace(
         workload,
-        command=[script.shell, _literal(str(folder / "run.sh")), *script.task_arguments],
+        command=[script.shell, escape(str(folder / "run.sh")), *script.task_arguments],
         env={"RUN_DIR": "{run_dir}", "RUN_PYTHON": None, "HOOKS_CODE": timer, **script.secrets},
         hook=[],
         once_per="auto" if workload.started_per == "process" else workload.started_per,
@@ -131,11 +133,7 @@ def _copy(source: Path, target: Path) -> None:
         scratch.write_bytes(read_bytes(source))
 
 
-def _literal(word: str) -> str:
-    return re.sub(r"\{[A-Za-z_][\w.-]*\}", r"{\g<0>}", word)
-
-
-def _instructions(edits: Sequence[Edit], cwd: Path, folder: Path) -> str:
+def _instructions(edits: Sequence[Edit], root: Path, folder: Path) -> str:
     has_patch = (folder / "changes.patch").exists()
     parts = [
         "# Changes for the script",
@@ -143,10 +141,10 @@ def _instructions(edits: Sequence[Edit], cwd: Path, folder: Path) -> str:
         "Once they are in the script, delete the lines of `run.sh` that name `hooks`.",
     ]
     if has_patch:
-        command = f"patch -p1 -d {shlex.quote(str(cwd))} < changes.patch"
+        command = f"patch -p1 --binary -d {shlex.quote(str(root))} < changes.patch"
         parts.append(f"Those marked (in the patch) are applied by:\n\n```sh\n{command}\n```")
     for edit in edits:
-        place = os.path.relpath(edit.file, cwd) if edit.file else "The script"
+        place = os.path.relpath(edit.file, root) if edit.file else "The script"
         place += f", line {edit.line}" if edit.line else ""
         place += " (in the patch)" if edit.splice and has_patch else ""
         parts += [f"## {place}", edit.instruction, f"```python\n{edit.code}\n```"]

@@ -34,6 +34,11 @@ def fill(
     return _PLACEHOLDER.sub(replace, text)
 
 
+def escape(text: str) -> str:
+    """Return the text that `fill` turns back into this one."""
+    return re.sub(r"\{[A-Za-z_][\w.-]*\}", r"{\g<0>}", text)
+
+
 def unknown_names(text: str, known: Container[str]) -> list[str]:
     """Return the placeholders that nothing fills. `${NAME}` is a shell's, and is left alone."""
     found = _PLACEHOLDER.finditer(text)
