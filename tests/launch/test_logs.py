@@ -1,10 +1,25 @@
 """Figures from logs: real HydraGNN captures, and the faults that broke other parsers."""
 
+import functools
 import io
+import json
+import math
+from unittest import mock
 
 import pytest
+import yaml
+from hypothesis import given
+from tqdm import tqdm
 
-from leverbook.runs.logs import compile_pattern, log_lines, read_known_lines, read_pattern
+from leverbook.runs.logs import (
+    compile_pattern,
+    log_lines,
+    read_known_lines,
+    read_logs,
+    read_pattern,
+)
+from support import SHARED_DATA
+from support.mutations import mutated_bytes
 
 
 def bar(done, total, rate, label="Train", rest=""):
@@ -112,3 +127,114 @@ def test_bars_that_are_wiped_before_they_reach_their_end():
     )
     figures = known(text)
     assert (figures.steps_done, figures.steps_per_epoch, figures.step_time_s) == (58, 20, 2)
+
+
+CASES = SHARED_DATA / "reported" / "log"
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in CASES.glob("*")) or ["absent"])
+def test_a_log_that_users_reported(data, name):
+    folder = CASES / name
+    text = yaml.safe_load((folder / "workload.yaml").read_text()).get("log_pattern")
+    logs = sorted(folder.glob("rank-*.log"))
+    figures = read_logs(logs, text and compile_pattern(text, name), 5, len(logs))
+    found = {"foms.step_time_s": figures.step_time_s}
+    found["foms.final_loss"] = next(reversed(figures.losses.values()), None)
+    [checks] = json.loads((folder / "case.json").read_text())["passes_if_any"]
+    for check in checks:
+        if "near" in check:
+            assert found[check["field"]] == pytest.approx(check["near"], rel=check["within"])
+        else:
+            assert check["min"] <= found[check["field"]] <= check["max"]
+
+
+def drawn(draw):
+    """Return what the real tqdm prints. `draw` gets a maker of bars, and a way to pass time."""
+    out, now = io.StringIO(), [0.0]
+
+    def wait(seconds):
+        now[0] += seconds
+
+    with mock.patch("tqdm.std.time", lambda: now[0]):
+        draw(functools.partial(tqdm, file=out), wait)
+    return out.getvalue()
+
+
+def without_a_total(bar, wait):
+    for step in bar(step for step in range(60)):
+        wait(0.5 if step else 3)
+
+
+def means_since_the_start(bar, wait):
+    for step in bar(range(100), desc="Epoch 0", smoothing=0):
+        wait(0.5 if step else 90)
+
+
+def means_with_no_label(bar, wait):
+    for step in bar(range(400), smoothing=0):
+        wait(0.5 if step else 90)
+
+
+def within_a_bar_of_epochs(bar, wait):
+    for _ in bar(range(8)):
+        for _ in bar(range(20), leave=False):
+            wait(0.5)
+
+
+def after_preparing_data(bar, wait):
+    for _ in bar(range(5000), desc="Map", unit=" examples"):
+        wait(0.01)
+    for _ in bar(range(30)):
+        wait(0.5)
+    for _ in bar(range(200), desc="Testing"):
+        wait(0.2)
+
+
+def with_unlabelled_evaluations(bar, wait):
+    for step in bar(range(90)):
+        wait(0.5)
+        for _ in bar(range(150), leave=False) if step % 45 == 40 else ():
+            wait(0.1)
+
+
+def with_a_labelled_evaluation_after_each_epoch(bar, wait):
+    for epoch in range(3):
+        for _ in bar(range(30), desc=f"Epoch {epoch + 1}/3"):
+            wait(0.5)
+        for _ in bar(range(300), desc=f"Epoch {epoch + 1}/3 [val]"):
+            wait(0.1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        without_a_total,
+        means_since_the_start,
+        means_with_no_label,
+        within_a_bar_of_epochs,
+        after_preparing_data,
+        with_unlabelled_evaluations,
+        with_a_labelled_evaluation_after_each_epoch,
+    ],
+)
+def test_real_bars_around_a_step_of_half_a_second(draw):
+    assert known(drawn(draw)).step_time_s == pytest.approx(0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("stand_in", ["-1.0000", "0.0", "nan"])
+def test_a_pipelines_stand_in_for_the_loss_is_passed_over(stand_in):
+    text = "".join(f"it {n} loss {stand_in}\nit {n} loss {9 - n}\n" for n in range(1, 6))
+    figures = by_pattern(text, r"it (?P<step>\d+) loss (?P<loss>\S+)")
+    assert (figures.losses[5], figures.is_pipelined) == (4, True)
+
+
+SAMPLE = "".join(bar(n, 9, "2.00s/it", rest=", loss=1.5") for n in (0, 7, 8, 9)) * 2
+SAMPLE += "\nEpoch: 0, Train Loss: 2\n" + "".join(f"it {n} loss 2.5 9 ms\n" for n in range(5))
+
+
+@given(mutated_bytes(SAMPLE))
+def test_a_damaged_log_is_read_as_far_as_it_can_be(damaged):
+    text = damaged.decode(errors="replace")
+    pattern = r"it (?P<step>\S+) loss (?P<loss>\S+) (?P<step_time_ms>\S+)"
+    for figures in known(text), by_pattern(text, pattern):
+        assert figures.step_time_s is None or 0 < figures.step_time_s < math.inf

@@ -207,10 +207,11 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
     torch.cuda.synchronize = event.synchronize = lambda: waits.append(timer.count)
     torch.stack = lambda values: SimpleNamespace(tolist=lambda: [0.5] * len(values))
     torch.cuda.max_memory_allocated.return_value = 2**30
-    timer = StepTimer(str(tmp_path), 0, plan, torch)
+    timer = StepTimer(
+        str(tmp_path), 0, plan, torch, lambda: {"epoch_ends": [], "script_profiles": []}
+    )
     for _ in range(30):
-        timer.add_losses([MagicMock()])
-        timer.step()
+        timer.step([MagicMock()], [], None, {})
     timer.finish()
     [journal] = read_journals(tmp_path)
     assert (waits, journal.peak_bytes) == (syncs, 2**30)

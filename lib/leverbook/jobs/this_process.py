@@ -49,9 +49,8 @@ def measure_this_process(workload: Workload, folder: Path) -> Iterator[None]:
     failures: list[Failure] = []
 
     def give_up() -> None:
-        # The user's training goes on without us.
-        watch.patches.is_on = False
         failures.append(_failure("instrumentation", "fault", "The step timer failed:"))
+        watch.abandon()
 
     plan = read_json(str(folder / "ranks" / "plan.json")) | {"is_late": True}
     watch, started = Watch(str(folder), plan, give_up), time.time()

@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 from . import dumps, frameworks
-from .faults import OUR_FAULT, fail, give_up
+from .faults import OUR_FAULT, fail, give_up, report_fault
 from .identity import current_rank, placement
 from .records import STACK_SIGNAL, note, read_json
 from .watch import Watch
@@ -39,7 +39,7 @@ def install() -> None:
             words = file.read().split("\0")
         if os.path.basename(_program(words)) in _LAUNCHERS:
             return
-        watch = Watch(folder, plan, lambda: give_up(folder))
+        watch: Watch = Watch(folder, plan, lambda: _on_fault(watch))
         watch.patches.after_import("torch", lambda torch: _torch_imported(torch, folder, plan))
         frameworks.install(watch)
         os.register_at_fork(after_in_child=watch.forked)
@@ -53,6 +53,14 @@ def install() -> None:
     for path in plan["hooks"]:
         _run_hook(path, folder)
         watch.facts.hooks_run.append(path)
+
+
+def _on_fault(watch: Watch) -> None:
+    """The job may be one that matters, so it goes on, unless it was ours to stop."""
+    if watch.plan["stop_after"] is not None:
+        give_up(watch.folder)
+    report_fault(watch.folder)
+    watch.abandon()
 
 
 def _torch_imported(torch: Any, folder: str, plan: dict[str, Any]) -> None:

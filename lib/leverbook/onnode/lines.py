@@ -53,34 +53,48 @@ def calling_line() -> str | None:
 
 
 class LineSampler:
-    """Costs the sampled thread about 1%, where PyTorch's own stacks can double a step."""
+    """Samples one thread from another, which costs far less than PyTorch's own stacks."""
 
     def __init__(self, current_part: Callable[[], str]) -> None:
-        # When each stretch began, its line, and the part of the step that it was in.
-        self._changes: list[tuple[int, Any, str]] = []
+        # When each stretch began, its line, its part of the step, and whether it begins that part.
+        self._changes: list[tuple[int, Any, str, bool]] = []
         self._current_part = current_part
         self._target, self._native_id = threading.get_ident(), threading.get_native_id()
         self._is_done = False
-        self._thread = threading.Thread(target=self._sample, name="leverbook-lines", daemon=True)
+        # Otherwise a line that holds the interpreter's lock for under 5 ms is never seen.
+        self._switch_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(min(self._switch_seconds, SAMPLE_SECONDS / 4))
+        self.sample(begins_part=True)
+        self._thread = threading.Thread(target=self._run, name="leverbook-lines", daemon=True)
         self._thread.start()
 
-    def _sample(self) -> None:
-        last = None
-        while not self._is_done and len(self._changes) < MAX_SAMPLES:
-            seen = users_line(sys._current_frames().get(self._target)), self._current_part()
-            if seen != last:
+    def sample(self, begins_part: bool = False) -> None:
+        if len(self._changes) < MAX_SAMPLES and not self._is_done:
+            line = users_line(sys._current_frames().get(self._target))
+            seen = line, self._current_part(), begins_part
+            if begins_part or seen != self._changes[-1][1:]:
                 self._changes.append((time.time_ns(), *seen))
-                last = seen
+
+    def _run(self) -> None:
+        while not self._is_done:
             time.sleep(SAMPLE_SECONDS)
-        self._changes.append((time.time_ns(), None, ""))
+            self.sample()
 
     def stop(self) -> None:
-        self._is_done = True
-        self._thread.join()
+        if not self._is_done:
+            self._is_done, ended = True, time.time_ns()
+            self._thread.join()
+            sys.setswitchinterval(self._switch_seconds)
+            if len(self._changes) < MAX_SAMPLES:
+                self._changes.append((ended, None, "", True))
 
     def _stretches(self) -> list[tuple[int, int, Any, str]]:
-        pairs = zip(self._changes, self._changes[1:])
-        return [(start, after[0], line, part) for (start, line, part), after in pairs if line]
+        """A part's first moments go to its first sample, if it lasted long enough to have one."""
+        changes, stretches = sorted(self._changes, key=lambda change: change[0]), []
+        for (start, line, part, begins_part), after in zip(changes, changes[1:]):
+            line = after[1] if begins_part and not after[3] else line
+            stretches += [(start, after[0], line, part)] if line else []
+        return stretches
 
     def totals(self) -> list[list[Any]]:
         """Return the place, function, part of the step and seconds of the costliest lines."""

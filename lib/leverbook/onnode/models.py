@@ -12,14 +12,14 @@ import weakref
 from typing import Any
 
 from .batches import Size, measure_call
-from .patches import Hook, Patches
+from .patches import Hook, Patches, no_hook
 
 MAX_MODELS = 64
 
 
 class ModelCalls:
     def __init__(self, watch: Any) -> None:
-        self.calls = self.calls_a_step = 0
+        self.calls = 0
         self.autocast: str | None = None
         self._watch, self._patches = watch, Patches(watch.patches.on_fault)
         self._is_wide = False
@@ -68,34 +68,37 @@ class ModelCalls:
         if held is None or held() is not module:
             # A loss or a transform has no weights.
             if next(module.parameters(), None) is None and not hasattr(module, "_c"):
-                return
+                return no_hook()
             if len(self._seen) < MAX_MODELS:
                 self._seen[id(module)] = weakref.ref(module)
         # A frozen TorchScript module has no mode.
         is_training = getattr(module, "training", False)
-        yield from self._call(module, _measured(args, kwargs), is_training, "")
+        return self._call(module, measure_call(args, kwargs), is_training, "")
 
     def compiled(self, function: Any) -> Any:
         """Wrap a compiled function, within which modules cannot be seen."""
 
         def hook(*args: Any, **kwargs: Any) -> Hook:
             # It may hold the end of a step, which no range of the trace should cross.
-            yield from self._call(function, batch_among(args, kwargs), False, None)
+            return self._call(function, batch_among(args, kwargs), False, None)
 
         return self._watch.patches.wrapped(function, hook, traceable=True, unless=self._inside)
 
     def _call(self, model: Any, size: Size | None, is_training: bool, label: str | None) -> Hook:
         watch = self._watch
+        if not watch.patches.is_on:
+            return
         is_closure = watch.in_optimizer and watch.in_optimizer[0] != watch.backward_calls
         # A backward pass may run a forward pass again, and a dataset may hold a module.
         if watch.in_backward or is_closure or threading.get_ident() in watch.samples.in_loader:
             return
-        watch.before_work()
+        if watch.before_work:
+            watch.before_work()
         has_gradients, began = watch.torch.is_grad_enabled(), time.perf_counter()
         watch.samples.add_input(model, size, has_gradients and 1 + is_training)
         if has_gradients and size:
             watch.new_work()
-        self.calls, self.calls_a_step = self.calls + 1, self.calls_a_step + 1
+        self.calls += 1
         self._inside.append(None)
         span = watch.enter("forward", label)
         try:
@@ -107,14 +110,7 @@ class ModelCalls:
             watch.samples.evaluating(began, time.perf_counter())
 
 
-def _measured(args: Any, kwargs: Any) -> Size | None:
-    try:
-        return measure_call(args, kwargs)
-    except Exception:
-        return None
-
-
 def batch_among(args: Any, kwargs: Any) -> Size | None:
     """Measure a plain function's arguments, where weights may stand before the batch."""
     args = [value for value in args if getattr(value, "requires_grad", False) is not True]
-    return _measured(args, kwargs)
+    return measure_call(args, kwargs)

@@ -41,6 +41,7 @@ class StepParts:
         self._node_numbers: list[int] = []
         self._node_modules: list[str | None] = []
         self.is_paused = False
+        self.on_new_part: Callable[[], None] | None = None
 
     def start(self, models: list[Any], seconds_a_call: float, is_compiled: bool) -> None:
         # A new wrapper would make compiled code compile again.
@@ -92,7 +93,10 @@ class StepParts:
         if self._stream is not None:
             moment = self._torch.cuda.Event(enable_timing=True)
             moment.record(self._stream)
+        is_new_part = self._marks and self._marks[-1][1] != self.current()
         self._marks.append((moment, *self._open[-1]))
+        if is_new_part and self.on_new_part:
+            self.on_new_part()
 
     def _collective(self, *args: Any, **kwargs: Any) -> Hook:
         span = self.enter("communication")

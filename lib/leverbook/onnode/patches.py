@@ -12,18 +12,20 @@ from typing import Any, Callable, Generator, Sequence
 # A hook takes the call's arguments and yields once, for the call's result. If the call raises, the
 # hook is closed. A value that the hook returns replaces the result.
 Hook = Generator[Any, Any, Any]
-_INHERITED = object()
+_INHERITED, _ENDED = object(), object()
+
+
+def no_hook() -> Hook:
+    """For a plain function that returns another's hook, where it has none to return."""
+    yield from ()
 
 
 def _start(hook: Callable[..., Hook], args: Any, kwargs: Any, on_fault: Any) -> Any:
     try:
         running = hook(*args, **kwargs)
-        next(running)
-    except StopIteration:
-        return None
+        return running if next(running, _ENDED) is None else None
     except Exception:
         return on_fault()
-    return running
 
 
 def _resume(running: Hook, result: Any, on_fault: Any) -> Any:
@@ -42,6 +44,15 @@ def _abandon(running: Hook) -> None:
 
 def _is_tracing() -> bool:
     return False
+
+
+def _compiler_callback() -> Any:
+    """Return None unless torch.compile is looking at the calls that this thread makes."""
+    return None
+
+
+# The same three, once torch.compile exists to hide them from. That makes them much slower.
+_hidden_start, _hidden_resume, _hidden_abandon = _start, _resume, _abandon
 
 
 def _inherited_call(kind: type) -> Any:
@@ -74,17 +85,19 @@ class Patches:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (traceable and _is_tracing()) or unless or not self.is_on:
+            is_tracing = _is_tracing()
+            if (traceable and is_tracing) or unless or not self.is_on:
                 return original(*args, **kwargs)
-            running = _start(hook, args, kwargs, self.on_fault)
+            hides = is_tracing or _compiler_callback() is not None
+            running = (_hidden_start if hides else _start)(hook, args, kwargs, self.on_fault)
             if running is None:
                 return original(*args, **kwargs)
             try:
                 result = original(*args, **kwargs)
             except BaseException:
-                _abandon(running)
+                _hidden_abandon(running)
                 raise
-            return _resume(running, result, self.on_fault)
+            return (_hidden_resume if hides else _resume)(running, result, self.on_fault)
 
         self._wrappers.add(wrapper)
         return wrapper
@@ -143,12 +156,18 @@ class Patches:
 
     def hide_from_compiler(self, dynamo: Any) -> None:
         """Keep torch.compile from compiling our bookkeeping, though not what we wrap."""
-        global _start, _resume, _abandon, _is_tracing
-        if hasattr(_start, "__wrapped__"):
+        global _hidden_start, _hidden_resume, _hidden_abandon, _is_tracing, _compiler_callback
+        if _hidden_start is not _start:
             return
-        _start, _resume, _abandon = map(dynamo.disable, (_start, _resume, _abandon))
-        compiler = getattr(sys.modules["torch"], "compiler", None)
+        _hidden_start, _hidden_resume, _hidden_abandon = map(
+            dynamo.disable, (_start, _resume, _abandon)
+        )
+        torch = sys.modules["torch"]
+        compiler = getattr(torch, "compiler", None)
         _is_tracing = getattr(compiler, "is_compiling", None) or dynamo.is_compiling
+        # Older releases do not say, so there they are always hidden.
+        frames = torch._C._dynamo.eval_frame
+        _compiler_callback = getattr(frames, "get_eval_frame_callback", object)
         for function in (self.wrapped(_is_tracing, _start), _inherited_call(Patches)):
             dynamo.eval_frame.skip_code(function.__code__)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any, Callable, Iterator
 
@@ -17,7 +18,7 @@ class StepProfiler:
         self.is_acting = False
         self.parts: StepParts | None = None
         self._torch, self._folder, self._rank, self._on_gpu = torch, folder, rank, on_gpu
-        self._wanted = wanted if torch and wanted and rank in wanted["ranks"] else None
+        self.wanted = wanted if torch and wanted and rank in wanted["ranks"] else None
         self._name = f"rank-{rank}.pt.trace.json"
         self._session: Any = None
         self._lines: LineSampler | None = None
@@ -25,7 +26,7 @@ class StepProfiler:
 
     def step(self, finished: int, start_parts: Callable[[], StepParts]) -> None:
         # The step before the first is the profiler's own warm-up.
-        wanted = self._wanted
+        wanted = self.wanted
         if not wanted or finished < wanted["first"] - 2:
             return
         with self._acting():
@@ -38,18 +39,19 @@ class StepProfiler:
             if finished == wanted["first"] - 1:
                 self.parts = start_parts()
                 self._lines = LineSampler(self.parts.current)
+                self.parts.on_new_part = functools.partial(self._lines.sample, begins_part=True)
             if finished == wanted["last"]:
                 self._session.stop()
-                self._session = self._wanted = None
+                self._session = self.wanted = None
 
     def give_way(self) -> None:
         """Two profilers at once crash the process."""
-        if self._wanted:
+        if self.wanted:
             self.discard()
             self._explain("the script runs a profiler of its own; name its files under `traces`")
 
     def discard(self) -> None:
-        session, self._session, self._wanted = self._session, None, None
+        session, self._session, self.wanted = self._session, None, None
         with self._acting():
             self._stop_parts()
             if session is not None:
@@ -76,7 +78,7 @@ class StepProfiler:
             self.is_acting = False
 
     def _start(self) -> None:
-        profiler, wanted = self._torch.profiler, self._wanted
+        profiler, wanted = self._torch.profiler, self.wanted
         steps, kinds = wanted["last"] - wanted["first"] + 1, profiler.ProfilerActivity
         if wanted.get("tool", "torch") != "torch":
             self._session = MarkedSteps(self._torch, wanted["tool"], self._rank, steps)
@@ -102,14 +104,14 @@ class StepProfiler:
         parts = self.parts
         self._stop_parts()
         if parts and self._lines:
-            steps = self._wanted["last"] - self._wanted["first"] + 1
+            steps = self.wanted["last"] - self.wanted["first"] + 1
             self._note("parts", steps=steps, parts=parts.totals(), lines=self._lines.totals())
 
     def _save(self, session: Any) -> None:
         # Under its final name only when whole. Not gzipped: that would stall the other ranks.
         scratch = os.path.join(self._folder, "ranks", f"{os.getpid()}-{self._name}")
         session.export_chrome_trace(scratch)
-        if self._lines and not self._wanted["stacks"]:
+        if self._lines and not self.wanted["stacks"]:
             self._lines.add_to_trace(scratch)
         os.replace(scratch, os.path.join(self._folder, "traces", self._name))
         self._has_saved = True

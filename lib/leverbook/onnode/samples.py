@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from .batches import Size, measure
 
@@ -35,6 +35,8 @@ class Pass:
             self._length = len(loader.sampler) if self._items else None
 
     def samples_in(self, size: Size | None) -> int:
+        if size and size.samples == self._items and not self._is_collated_apart:
+            return size.samples
         if self._items:
             left = (self._length or 0) - self.count * self._items
             expected = min(self._items, left) if left > 0 else self._items
@@ -46,14 +48,15 @@ class Pass:
         return size.samples if size else self.settings["loader_batch_size"] or 0
 
 
-class _Input(NamedTuple):
-    time: float
-    model: int
-    samples: int
-    tokens: int
-    is_of_batch: bool
-    # 0 without gradients, 1 with them, 2 in training mode too.
-    mode: int
+class _Inputs:
+    """The sums of a step's calls in one mode. Only the module that came first is counted."""
+
+    __slots__ = ("calls", "model", "samples", "samples_of_batch", "time", "tokens")
+
+    def __init__(self, model: int) -> None:
+        self.time, self.model = time.perf_counter(), model
+        # The last is over all modules: the samples that were shaped like a loader's.
+        self.calls = self.samples = self.tokens = self.samples_of_batch = 0
 
 
 class SampleCounter:
@@ -68,13 +71,15 @@ class SampleCounter:
         self._open: list[Pass] = []
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._batches: list[tuple[float, int, int]] = []
-        self._inputs: list[_Input] = []
+        # By mode: 0 without gradients, 1 with them, 2 in training mode too.
+        self._inputs: dict[int, _Inputs] = {}
         self._row_elements = 0.0
-        self._evaluation: list[float] = []
+        # The first and last moment of this step at which the job was seen to evaluate.
+        self.evaluation: tuple[float, ...] = ()
 
     def add_batch(self, one: Pass, batch: Any, has_gradients: bool) -> None:
         try:
-            size = measure([batch])
+            size = measure(batch, 1)
         except Exception:
             size = None
         samples, now = one.samples_in(size), time.perf_counter()
@@ -86,27 +91,39 @@ class SampleCounter:
         if size and samples:
             self._row_elements = size.elements / samples
         if one not in self._open:
-            self._open = [*self._open[-7:], one]
+            self._open = [*self._open[-7:], one] if self._open else [one]
         if len(one.drawn) < MAX_PENDING:
             one.drawn.append(one.last)
 
     def add_input(self, model: object, size: Size | None, mode: int) -> None:
-        if not size or not size.samples or len(self._inputs) >= MAX_PENDING:
+        if not size or not size.samples:
             return
         if self.input_shape is None and size.array is not None:
             self.input_shape, self.first_array = list(size.array.shape), size.array.detach()
         # A language model's input is its batch less one token.
         is_of_batch = 0.9 * self._row_elements <= size.elements / size.samples <= self._row_elements
-        now = time.perf_counter()
-        self._inputs.append(_Input(now, id(model), size.samples, size.tokens, is_of_batch, mode))
+        inputs = self._inputs.get(mode)
+        if inputs is None:
+            inputs = self._inputs[mode] = _Inputs(id(model))
+        if is_of_batch or mode == BY_FRAMEWORK:
+            inputs.samples_of_batch += size.samples
+        if inputs.model == id(model):
+            inputs.calls += 1
+            inputs.samples += size.samples
+            inputs.tokens += size.tokens
 
     def evaluating(self, *moments: float) -> None:
-        self._evaluation = [min(*self._evaluation, *moments, moments[0]), max(moments)]
+        self.evaluation = min((*self.evaluation, *moments)), max(moments)
 
     def train(self) -> None:
         """At a backward pass: count the batches drawn for it, and not those of an evaluation."""
-        passes, self._open = self._open, []
+        passes = self._open
         if not passes:
+            return
+        self._open = []
+        if len(passes) == 1 and passes[0].is_training:
+            self._batches += passes[0].drawn if len(self._batches) < MAX_PENDING else ()
+            passes[0].drawn = []
             return
         unfinished = [one for one in passes if not one.is_exhausted]
         chosen = [p for p in passes if p.is_training or (p in unfinished and self._is_known(p))]
@@ -137,33 +154,19 @@ class SampleCounter:
 
     def take_training(self) -> tuple[list[Any], Any]:
         """Return the batches and the model's input since the last step."""
-        self.train()
-        batches, self._batches = self._batches[:MAX_PENDING], []
-        calls, self._inputs = self._inputs, []
-        mode = max([1, *(call.mode for call in calls)])
-        return batches, _total([call for call in calls if call.mode == mode])
+        if self._open:
+            self.train()
+        batches, self._batches = self._batches, []
+        by_mode, self._inputs = self._inputs, {}
+        mode = max(by_mode) if by_mode else 0
+        return batches, by_mode[mode] if mode else None
 
-    def take_inference(self, batches: list[Any]) -> tuple[list[Any], Any]:
-        calls, self._inputs = self._inputs, []
+    def take_inference(self) -> _Inputs | None:
+        """Return the model's input since the last step."""
+        by_mode, self._inputs = self._inputs, {}
+        first = next(iter(by_mode.values()), None)
         # Many calls may be one batch, as in generating text, or as many batches.
-        is_plain = sum(call.model == calls[0].model for call in calls) == 1
-        return batches, _total(calls[:1] if is_plain else [])
-
-    def take_evaluation_seconds(self) -> float:
-        moments, self._evaluation = self._evaluation, []
-        return moments[1] - moments[0] if moments else 0.0
-
-
-def _total(calls: list[_Input]) -> tuple[float, int, int, int] | None:
-    """Sum the calls of the module that came first; and apart, all calls on a loader's samples."""
-    if not calls:
-        return None
-    samples = tokens = of_batch = 0
-    for call in calls:
-        of_batch += call.samples * call.is_of_batch
-        if call.model == calls[0].model:
-            samples, tokens = samples + call.samples, tokens + call.tokens
-    return calls[0].time, samples, tokens, of_batch
+        return first if first and first.calls == 1 else None
 
 
 def _settings(loader: Any) -> dict[str, Any]:

@@ -5,58 +5,46 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any
+from typing import Any, Callable, Sequence
 
 from .records import note
 
 FLUSH_SECONDS = 1.0
-# A shorter pause explains no slow step.
-MIN_PAUSE_SECONDS = 0.001
-_LISTS = ("ends", "losses", "epoch_ends", "batches", "inputs", "pauses")
 
 
 class StepTimer:
-    def __init__(self, folder: str, rank: int, plan: dict[str, Any], torch_on_gpu: Any) -> None:
-        """`torch_on_gpu` is the torch module if the steps run on a GPU, or else None."""
+    def __init__(
+        self,
+        folder: str,
+        rank: int,
+        plan: dict[str, Any],
+        torch_on_gpu: Any,
+        totals: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`torch_on_gpu` is the torch module if the steps run on a GPU, or else None.
+
+        `totals` gives more fields for the journal, each time that steps are written to it.
+        """
         self.count = 0
         self.last_seconds = 0.0
-        # Written with every flush, at their latest values.
-        self.totals: dict[str, Any] = {"script_profiles": []}
+        self._totals = totals
         self._folder, self._rank, self._torch = folder, rank, torch_on_gpu
         self._opens_after, self._closes_after = plan["timed_after"], plan["timed_last"]
-        self._unwritten: dict[str, list[Any]] = {name: [] for name in _LISTS}
-        self._device_losses: list[tuple[int, Any]] = []
-        self._device_chunks: list[tuple[tuple[int, ...], Any]] = []
+        self._steps: list[tuple[Any, ...]] = []
+        self._device_losses: list[tuple[tuple[int, ...], Any]] = []
         self._events: tuple[Any, Any] | None = None
         self._flushed_at = self._ended_at = self._peak_bytes = 0.0
         self._to_epoch = time.time() - time.perf_counter()
 
-    def add_losses(self, losses: list[Any]) -> None:
-        """Keep the losses of the step under way: numbers, or tensors that are still on a GPU."""
-        for loss in losses:
-            kept = self._unwritten["losses"] if isinstance(loss, float) else self._device_losses
-            kept.append((self.count + 1, loss))
-
-    def add_samples(self, batches: list[Any], inputs: Any, epoch_ends: list[int]) -> None:
-        step, unwritten = self.count + 1, self._unwritten
-        for moment, samples, tokens in batches:
-            unwritten["batches"].append((moment + self._to_epoch, step, samples, tokens))
-        if inputs:
-            unwritten["inputs"].append((inputs[0] + self._to_epoch, step, *inputs[1:]))
-        unwritten["epoch_ends"] += epoch_ends
-
-    def add_pauses(self, pauses: dict[str, float]) -> None:
-        for cause, seconds in pauses.items():
-            if seconds >= MIN_PAUSE_SECONDS:
-                self._unwritten["pauses"].append((self.count + 1, cause, round(seconds, 6)))
-
-    def step(self) -> None:
+    def step(self, losses: list[Any], batches: list[Any], inputs: Any, pauses: Any) -> None:
+        """End a step. Its losses are numbers, or tensors that are still on a GPU."""
         self.count += 1
         if self._torch:
             self._mark_device()
         now = time.perf_counter()
         self.last_seconds, self._ended_at = now - self._ended_at, now
-        self._unwritten["ends"].append(now + self._to_epoch)
+        # Sorted out later and all at once, which costs a step far less.
+        self._steps.append((now, losses, batches, inputs, pauses))
         if now - self._flushed_at > FLUSH_SECONDS:
             self._flushed_at = now
             self._flush()
@@ -73,35 +61,46 @@ class StepTimer:
             self._events[1].record()
 
     def finish(self, stopped: bool = False) -> None:
-        device_seconds = None
+        self._flush()
+        device_seconds, losses = None, []
         # After a device fault these raise, and the script's own error is the one that matters.
         with contextlib.suppress(RuntimeError):
             if self._events:
                 self._events[1].synchronize()
                 device_seconds = self._events[0].elapsed_time(self._events[1]) / 1000
-            self._gather_device_losses()
-            for steps, values in self._device_chunks:
-                self._unwritten["losses"] += zip(steps, values.tolist())
-        self._flush()
+            for steps, values in self._device_losses:
+                losses += list(zip(steps, values.tolist()))
+        if losses:
+            self._flush(losses)
         self.note("end", stopped=stopped, device_seconds=device_seconds)
 
     def note(self, event: str, **fields: Any) -> None:
         note(self._folder, self._rank, event, pid=os.getpid(), **fields)
 
-    def _gather_device_losses(self) -> None:
-        if self._device_losses:
-            (steps, values), self._device_losses = zip(*self._device_losses), []
+    def _flush(self, earlier_losses: Sequence[Any] = ()) -> None:
+        steps, self._steps = self._steps, []
+        first, on_device = self.count - len(steps) + 1, []
+        lists: dict[str, list[Any]] = {"ends": [], "batches": [], "inputs": [], "pauses": []}
+        lists["losses"] = list(earlier_losses)
+        for step, (end, losses, batches, inputs, pauses) in enumerate(steps, first):
+            lists["ends"].append(end + self._to_epoch)
+            for loss in losses:
+                (lists["losses"] if isinstance(loss, float) else on_device).append((step, loss))
+            for moment, samples, tokens in batches:
+                lists["batches"].append((moment + self._to_epoch, step, samples, tokens))
+            if inputs:
+                counts = inputs.samples, inputs.tokens, inputs.samples_of_batch
+                lists["inputs"].append((inputs.time + self._to_epoch, step, *counts))
+            for cause, seconds in pauses.items():
+                lists["pauses"].append((step, cause, round(seconds, 6)))
+        if on_device:
+            numbers, values = zip(*on_device)
             with contextlib.suppress(RuntimeError, AttributeError):
-                self._device_chunks.append((steps, self._torch.stack(values)))
-
-    def _flush(self) -> None:
-        self._gather_device_losses()
+                self._device_losses.append((numbers, self._torch.stack(values)))
         # A script may reset PyTorch's peak, so the highest seen is kept.
         with contextlib.suppress(RuntimeError, OSError):
             self._peak_bytes = max(self._peak_bytes, self._peak_memory_bytes())
-        unwritten, self._unwritten = self._unwritten, {name: [] for name in _LISTS}
-        first = self.count - len(unwritten["ends"]) + 1
-        self.note("steps", first=first, peak_bytes=self._peak_bytes, **unwritten, **self.totals)
+        self.note("steps", first=first, peak_bytes=self._peak_bytes, **lists, **self._totals())
 
     def _peak_memory_bytes(self) -> float:
         if self._torch:

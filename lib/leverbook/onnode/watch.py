@@ -26,6 +26,8 @@ from .samples import MAX_PENDING, SampleCounter
 from .timer import StepTimer
 
 BATCHES, INFERENCE, BY_HAND, TRAINING, NAMED = range(5)
+# A shorter pause explains no slow step.
+_MIN_PAUSE_SECONDS = 0.001
 
 
 class Alternation:
@@ -63,8 +65,8 @@ class Watch:
         self.losses: list[Any] = []
         # Every batch since the last step, whether it was trained on or not.
         self.batches: list[Any] = []
-        # Called before each batch, forward pass and backward pass.
-        self.before_work: Callable[[], None] = lambda: None
+        # If set, it is called before each batch, forward pass and backward pass.
+        self.before_work: Callable[[], None] | None = None
         # The first and last step of each profile that the script took; None while it lasts.
         self.script_profiles: list[list[Any]] = []
         self._lowest = NAMED if plan.get("step") else BATCHES
@@ -72,7 +74,7 @@ class Watch:
         self._stepped_since_work: set[int] = set()
         self._deferred: tuple[int, str] | None = None
         self._pauses: dict[str, float] = {}
-        self._backwards_before = self._optimizer_calls_before = 0
+        self._backwards_before = self._optimizer_calls_before = self._model_calls_before = 0
         self._collecting_since = time.perf_counter()
         self._pid: int | None = None
 
@@ -90,7 +92,8 @@ class Watch:
             span[0].leave(span[1])
 
     def add_pause(self, cause: str, seconds: float) -> None:
-        self._pauses[cause] = self._pauses.get(cause, 0.0) + seconds
+        if seconds >= _MIN_PAUSE_SECONDS:
+            self._pauses[cause] = self._pauses.get(cause, 0.0) + seconds
 
     def collecting(self, phase: str, _: Any) -> None:
         """For `gc.callbacks`."""
@@ -99,20 +102,20 @@ class Watch:
         else:
             self.add_pause("garbage collection", time.perf_counter() - self._collecting_since)
 
-    def add_batch(self, batch: Any) -> None:
-        if len(self.batches) < MAX_PENDING:
-            self.batches.append(batch)
-
     def add_loss(self, loss: Any, divisor: Any = 1) -> None:
         """Keep a loss of the step under way, without waiting for the device."""
-        loss = getattr(loss, "_local_tensor", loss)
+        if type(loss) is not self.torch.Tensor:
+            loss = getattr(loss, "_local_tensor", loss)
         if self.in_capture or len(self.losses) >= MAX_PENDING or loss.numel() != 1:
             return
         if loss.is_cuda:
             self.losses.append((loss.detach().float() / divisor).reshape(()))
-        elif loss.device.type == "cpu":
-            value = (loss.detach().reshape(()) if loss.dim() else loss).tolist()
-            if not isinstance(value, complex):
+        elif loss.is_cpu:
+            # Not item(), which a trace would show as the script's own wait.
+            value = loss.tolist()
+            while isinstance(value, list):
+                [value] = value
+            if isinstance(value, float):
                 self.losses.append(value / float(divisor))
 
     def new_work(self) -> None:
@@ -160,13 +163,14 @@ class Watch:
         """For a backward pass, from these losses."""
         if self.in_backward:
             return
-        self.before_work()
+        if self.before_work:
+            self.before_work()
         # L-BFGS calls its closure many times in a step, and returns the first loss.
         is_repeat = self.in_optimizer and self.in_optimizer[0] != self.backward_calls
         for loss in () if is_repeat or self.in_own_losses else losses:
             self.add_loss(loss, divisor)
         self.backward_calls += 1
-        self.new_work()
+        self._stepped_since_work.clear()
         self.samples.train()
         self.in_backward.append(None)
         span = self.enter("backward")
@@ -200,34 +204,42 @@ class Watch:
         return self.plan["step"] == ("loader" if level <= INFERENCE else "optimizer")
 
     def end_step(self, level: int, rule: str) -> None:
-        if not self.accepts(level) or (level > self.level and not self._begin(level)):
+        if level != self.level and not (self.accepts(level) and self._begin(level)):
             return
         timer, samples = self.timer, self.samples
         assert timer and self.profiler
-        batches, self.batches = self.batches, []
+        seen, pauses, losses = self.batches, self._pauses, self.losses
+        self.batches, self._pauses = [], {}
         has_trained = level == TRAINING or self.backward_calls > self._backwards_before
         if level > INFERENCE or not self.expects_training():
-            timer.add_losses(self.losses)
             self.losses, self._backwards_before = [], self.backward_calls
-        if level > INFERENCE and has_trained:
-            counts = samples.take_training()
-            self._pauses["evaluation"] = max(
-                samples.take_evaluation_seconds(), self._pauses.get("evaluation", 0.0)
-            )
         else:
-            counts = samples.take_inference(batches if level > INFERENCE else batches[:1])
-        timer.add_samples(*counts, samples.epoch_ends)
-        pauses, self._pauses, samples.epoch_ends = self._pauses, {}, []
-        timer.add_pauses(pauses)
-        timer.totals["optimizer_calls"] = self.optimizer_calls - self._optimizer_calls_before
+            losses = []
+        if level > INFERENCE and has_trained:
+            batches, inputs = samples.take_training()
+            if samples.evaluation:
+                began, ended = samples.evaluation
+                pauses["evaluation"] = max(ended - began, pauses.get("evaluation", 0.0))
+        else:
+            batches, inputs = seen if level > INFERENCE else seen[:1], samples.take_inference()
+        samples.evaluation = ()
         if not timer.count:
-            self._introduce(rule, len(counts[0]))
-        timer.step()
-        self.profiler.step(timer.count, self._start_parts)
-        self.models.calls_a_step = 0
+            self._introduce(rule, len(batches))
+        timer.step(losses, batches, inputs, pauses)
+        if self.profiler.wanted:
+            self.profiler.step(timer.count, self._start_parts)
+        self._model_calls_before = self.models.calls
         stop_after = self.plan["stop_after"]
         if stop_after is not None and timer.count >= stop_after and not self._is_provisional():
             self._stop()
+
+    def _totals(self) -> dict[str, Any]:
+        epoch_ends, self.samples.epoch_ends = self.samples.epoch_ends, []
+        return {
+            "epoch_ends": epoch_ends,
+            "script_profiles": self.script_profiles,
+            "optimizer_calls": self.optimizer_calls - self._optimizer_calls_before,
+        }
 
     def expects_training(self) -> bool:
         return bool(self.facts.optimizers or self.backward_calls) and not self.plan.get("step")
@@ -251,8 +263,9 @@ class Watch:
         self.level, rank, torch = level, placement()[0], self.torch
         on_gpu = bool(torch and torch.cuda.is_initialized())
         is_provisional = self._is_provisional()
-        self.timer = StepTimer(self.folder, rank, self.plan, torch if on_gpu else None)
-        self.timer.totals["script_profiles"] = self.script_profiles
+        self.timer = StepTimer(
+            self.folder, rank, self.plan, torch if on_gpu else None, self._totals
+        )
         wanted = None if is_provisional else self.plan["profile"]
         self.profiler = StepProfiler(torch, self.folder, rank, wanted, on_gpu)
         if self.script_profiles:
@@ -280,7 +293,7 @@ class Watch:
     def _start_parts(self) -> StepParts:
         assert self.timer
         parts = StepParts(self.torch, self.torch.cuda.is_initialized(), self.patches.on_fault)
-        seconds = self.timer.last_seconds / max(1, self.models.calls_a_step)
+        seconds = self.timer.last_seconds / max(1, self.models.calls - self._model_calls_before)
         parts.start(self.models.seen(), seconds, self.facts.is_compiled)
         return parts
 
@@ -318,6 +331,12 @@ class Watch:
             self._pid = None
             self.profiler.discard()
             self.timer.finish(stopped)
+
+    def abandon(self) -> None:
+        """Stop watching, after a fault of our own, and let the job go on."""
+        self.patches.is_on = False
+        with contextlib.suppress(Exception):
+            self.finish()
 
     def forked(self) -> None:
         """In a child, start anew. The parent's profiler is kept only so that nothing stops it."""

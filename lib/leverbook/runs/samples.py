@@ -134,11 +134,13 @@ def _count(journal: Journal, steps: Sequence[int]) -> _RankCount | None:
     if has_inputs and all(taken := [one.samples_of_batch for one in inputs]):
         # A script that fetches ahead shifts the loader's count by a batch or two.
         slack = min(2 * max(taken), drawn / 4)
+        consumed = [(one.time, one.samples_of_batch) for one in journal.inputs]
         if sum(taken) < drawn - slack:
-            clocked = [(one.time, one.samples_of_batch) for one in journal.inputs]
-            return _RankCount(MODEL, taken, tokens, drawn, clocked)
-        if sum(taken) <= drawn + slack:
-            return _RankCount(LOADER, taken, tokens, None, clocked)
+            return _RankCount(MODEL, taken, tokens, drawn, consumed)
+        # Over the whole run, a model that takes more than was drawn sees samples twice.
+        if sum(n for _, n in consumed) <= sum(n for _, n in clocked) + slack:
+            is_in_step = abs(sum(taken) - drawn) <= max(taken)
+            return _RankCount(LOADER, taken, tokens, None, clocked if is_in_step else consumed)
     by_step: Counter[int] = Counter()
     for batch in batches:
         by_step[batch.step] += batch.samples

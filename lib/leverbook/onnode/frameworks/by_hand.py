@@ -20,7 +20,6 @@ class UpdatesByHand:
         self._values: Any = None
         self._backwards = self._period = self._found_by_value = 0
         self._bumps_versions = False
-        watch.before_work = self.check
 
     def before_backward(self, loss: Any, inputs: list[Any] | None = None) -> None:
         watch = self._watch
@@ -35,14 +34,14 @@ class UpdatesByHand:
             if self._versions and not {*map(id, found)} & {*map(id, self._weights)}:
                 self._end_step()
             self._weights = found[:_WEIGHTS]
-        self._backwards += 1
+        self._backwards, watch.before_work = self._backwards + 1, self.check
         self._versions, self._values = [w._version for w in self._weights], self._read()
 
     def check(self) -> None:
         if self._versions is None:
             return
         if self._watch.level > BY_HAND:
-            self._weights, self._versions = [], None
+            self._weights, self._versions, self._watch.before_work = [], None, None
         elif self._versions != [weight._version for weight in self._weights]:
             self._bumps_versions = True
             self._end_step()

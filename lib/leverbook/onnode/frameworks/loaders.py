@@ -9,7 +9,7 @@ from typing import Any
 
 from ..lines import calling_line
 from ..patches import Hook
-from ..samples import Pass
+from ..samples import MAX_PENDING, Pass
 from ..watch import BATCHES, INFERENCE, Watch
 
 
@@ -73,7 +73,8 @@ class Loaders:
             return
         # An iterator may be older than we are.
         one = self._passes.get(batches) or self._add(batches, batches, is_plain=False)
-        watch.before_work()
+        if watch.before_work:
+            watch.before_work()
         if watch.level <= INFERENCE and watch.batches and not watch.in_loop:
             self._end_batch(one)
         began, span = time.perf_counter(), watch.enter("loader")
@@ -86,7 +87,8 @@ class Loaders:
             watch.leave(span)
         one.is_exhausted, self._last = False, one
         watch.samples.add_batch(one, batch, watch.torch.is_grad_enabled())
-        watch.add_batch(one.last)
+        if len(watch.batches) < MAX_PENDING:
+            watch.batches.append(one.last)
         if one.is_training or watch.level <= INFERENCE:
             watch.add_pause("data loading", time.perf_counter() - began)
 

@@ -7,8 +7,8 @@ import types
 import weakref
 from typing import Any
 
-from ..patches import Hook
-from ..watch import INFERENCE, Watch
+from ..patches import Hook, no_hook
+from ..watch import BY_HAND, INFERENCE, Watch
 from .by_hand import UpdatesByHand
 from .loaders import Loaders
 
@@ -68,6 +68,8 @@ class _Training:
         # The scaled loss, the loss itself and the scale, from the last call of a scaler.
         self._scaled: tuple[Any, Any, Any] | None = None
         self._has_called_backward = False
+        functorch = getattr(watch.torch._C, "_functorch", None)
+        self._is_in_transform = getattr(functorch, "is_gradtrackingtensor", None)
 
     def adopt_existing(self) -> None:
         """Watch the optimizers and scalers that were made before we came."""
@@ -132,13 +134,14 @@ class _Training:
     def backward(self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Hook:
         watch = self._watch
         if watch.in_backward:
-            return
+            return no_hook()
         losses, divisor = self._losses(tensors, grad_tensors)
-        if losses is not None:
-            self._has_called_backward = True
-            if losses:
-                self._by_hand.before_backward(losses[0])
-            yield from watch.backward(losses, divisor)
+        if losses is None:
+            return no_hook()
+        self._has_called_backward = True
+        if losses and watch.level <= BY_HAND:
+            self._by_hand.before_backward(losses[0])
+        return watch.backward(losses, divisor)
 
     def grad(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Hook:
         """Gradients for the script to apply, unless they are part of its forward pass."""
@@ -154,18 +157,22 @@ class _Training:
 
     def _losses(self, tensors: Any, gradients: Any) -> tuple[list[Any] | None, Any]:
         """Pick the losses among the roots of a backward pass, and say what they are scaled by."""
-        torch, roots = self._watch.torch, _as_list(tensors)
+        tensor, scaled = self._watch.torch.Tensor, self._scaled
+        roots = [tensors] if type(tensors) is tensor else _as_list(tensors)
         if not roots or type(roots[0]).__name__ in _PLACEHOLDERS:
             return None, 1
-        is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_gradtrackingtensor", None)
-        if is_wrapped and isinstance(roots[0], torch.Tensor) and is_wrapped(roots[0]):
+        if (
+            self._is_in_transform
+            and isinstance(roots[0], tensor)
+            and self._is_in_transform(roots[0])
+        ):
             return None, 1
-        scaled, self._scaled = self._scaled, None
+        self._scaled = None
         if scaled and tensors is scaled[0]:
             roots, scaled = _as_list(scaled[1]), None
-        given = [None] * len(roots) if gradients is None else _as_list(gradients)
-        tensor = torch.Tensor
-        losses = [r for r, g in zip(roots, given) if g is None and isinstance(r, tensor)]
+        if gradients is not None:
+            roots = [root for root, given in zip(roots, _as_list(gradients)) if given is None]
+        losses = roots if roots and isinstance(roots[0], tensor) else []
         # It goes on from a gradient that a later stage of a pipeline sent.
         self._watch.facts.is_earlier_stage = not losses and not self._watch.losses
         return losses, scaled[2] if scaled else 1
