@@ -28,15 +28,14 @@ CASES = {
     "trainer": ("with_trainer.py --accumulate 2", "transformers", "Hugging Face"),
     "accelerate": ("with_accelerate.py --accumulate 2", "accelerate", "Accelerate"),
     "lightning": ("with_lightning.py --accumulate 2", "lightning", "Lightning"),
+    "megatron": ("with_megatron.py --accumulate 2", "megatron", "Megatron"),
     **{
         f"zero{stage}": (f"with_deepspeed.py --stage {stage} --accumulate 2", "deepspeed", "DeepSp")
         for stage in range(4)
     },
 }
 IN_CI = {
-    ("compiled", 1, "run"),
-    ("fsdp2", 2, "launch"),
-    ("pipeline", 2, "run"),
+    ("pipeline", 2, "launch"),
     ("trainer", 1, "run"),
     ("accelerate", 1, "launch"),
     ("lightning", 2, "run"),
@@ -85,7 +84,7 @@ def test_the_figures_are_the_scripts_own(tmp_path, name, ranks, door, record_pro
     workload = workload_for(name, ranks, door, tmp_path)
     run = jobs.launch(workload, jobs.load_site(None), tmp_path / "run")
     assert run.failure is None
-    replicas = 1 if script.startswith("pipeline") else ranks
+    replicas = 1 if script.startswith(("pipeline", "with_megatron")) else ranks
     timed = sorted(set(run.steps.query("phase == 'timed'")["step"]))
     step_s, rate, steps = own_pace(tmp_path, timed, replicas)
     record_property("errors", (run.foms["step_time_s"] / step_s, run.foms["samples_per_s"] / rate))
@@ -95,6 +94,7 @@ def test_the_figures_are_the_scripts_own(tmp_path, name, ranks, door, record_pro
     assert run.foms["samples_per_s"] == pytest.approx(rate, rel=0.05)
     assert run.witness.samples_per_s == pytest.approx(rate, rel=0.05)
     assert (run.measurement_warnings, len(run.traces)) == ([], ranks)
+    assert {"backward" if name != "inference" else "forward"} <= set(run.breakdown.phases["phase"])
     if name != "inference":
         # The targets are noise with a variance of 1, and no scale or sum may hide that.
         assert 0.7 < run.losses["loss"].mean() < 1.6

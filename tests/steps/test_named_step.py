@@ -18,8 +18,7 @@ def serve(batch):
 def stream():
     yield
 
-for _ in range(20):
-    serve(numpy.ones((6, 3)))
+for _ in map(serve, (numpy.ones((6, 3)) for _ in range(20))):
     list(stream())
 """
 

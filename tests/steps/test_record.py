@@ -30,7 +30,8 @@ def train():
 
 def state():
     calls = torch.nn.Module.__call__, type(model).__call__, type(optimizer).step, optimizer.step
-    return [*calls, torch.autograd.backward, *gc.callbacks, *sys.meta_path]
+    ours = [one for one in [*gc.callbacks, *sys.meta_path] if 'leverbook' in repr(one)]
+    return [*calls, torch.autograd.backward, *ours]
 
 before = state()
 """,

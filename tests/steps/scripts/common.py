@@ -8,7 +8,6 @@ import time
 import torch
 from torch.utils.data import TensorDataset
 
-SECONDS_A_SAMPLE = 0.002
 WIDTH = 4
 
 parser = argparse.ArgumentParser()
@@ -19,6 +18,7 @@ parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--groups", type=int, default=2)
 parser.add_argument("--stage", type=int, default=0)
 parser.add_argument("--devices", type=int, default=1)
+parser.add_argument("--cost", type=float, default=0.002, help="seconds for each sample")
 arguments = parser.parse_args()
 torch.manual_seed(0)
 
@@ -41,7 +41,7 @@ clock = Clock()
 
 def pay(samples):
     clock.samples += samples
-    time.sleep(SECONDS_A_SAMPLE * samples)
+    time.sleep(arguments.cost * samples)
 
 
 class Net(torch.nn.Module):

@@ -44,8 +44,8 @@ class _NamedStep:
         self._watch, self._text, self._names = watch, text, names
         self._running: list[object] = []
 
-    def wrap_in(self, owner: Any) -> Any:
-        """Wrap the function and return it, or note why it cannot be a step."""
+    def wrap_in(self, owner: Any) -> None:
+        """Wrap the function, or note why it cannot be a step."""
         for name in self._names[:-1]:
             owner = getattr(owner, name, None)
         function = getattr(owner, self._names[-1], None)
@@ -63,9 +63,8 @@ class _NamedStep:
             problem = "returns before its work is done, as a generator or coroutine does"
         else:
             self._watch.patches.wrap(owner, self._names[-1], self._call, unless=self._running)
-            return function
+            return
         note(self._watch.folder, current_rank(), "no_step", reason=f"`{self._text}` {problem}")
-        return None
 
     def _call(self, *args: Any, **kwargs: Any) -> Hook:
         self._watch.samples.add_input(self, batch_among(args, kwargs), 1)
@@ -74,13 +73,10 @@ class _NamedStep:
             yield
         finally:
             self._running.pop()
-        self._end_step()
-
-    def _end_step(self) -> None:
         self._watch.end_step(NAMED, f"the calls of {self._text}")
 
     def await_definition(self, module: str) -> None:
-        """The script is never imported, so look at each call until it has defined the function."""
+        """The script is never imported, so follow its lines until it has defined the function."""
 
         def is_script(names: dict[str, Any]) -> bool:
             stem = os.path.splitext(os.path.basename(names.get("__file__") or ""))[0]
@@ -88,20 +84,17 @@ class _NamedStep:
             return module in (*_MAIN, spec_name) or module.rpartition(".")[2] == stem
 
         def on_call(frame: Any, event: str, value: Any) -> Any:
-            for names in (frame.f_globals, (frame.f_back or frame).f_globals):
-                if self._names[0] in names and names.get("__name__") in _MAIN and is_script(names):
-                    owner = _Globals()
-                    owner.__dict__ = names
-                    function = self.wrap_in(owner)
-                    is_this_call = getattr(function, "__code__", None) is frame.f_code
-                    sys.settrace((lambda *_: None) if is_this_call else None)
-                    return on_return if is_this_call else None
-            return None
+            names = frame.f_globals
+            is_main = frame.f_code.co_name == "<module>" and names.get("__name__") in _MAIN
+            return on_line if is_main and is_script(names) else None
 
-        def on_return(frame: Any, event: str, value: Any) -> Any:
-            if event == "return":
-                sys.settrace(None)
-                self._end_step()
-            return on_return
+        def on_line(frame: Any, event: str, value: Any) -> Any:
+            if self._names[0] not in frame.f_globals:
+                return on_line
+            sys.settrace(None)
+            frame.f_trace, owner = None, _Globals()
+            owner.__dict__ = frame.f_globals
+            self.wrap_in(owner)
+            return None
 
         sys.settrace(on_call)
