@@ -228,6 +228,16 @@ def test_a_pipelines_stand_in_for_the_loss_is_passed_over(stand_in):
     assert (figures.losses[5], figures.is_pipelined) == (4, True)
 
 
+@pytest.mark.parametrize("stand_in", ["-1", "nan"])
+def test_a_pipelines_ranks_in_logs_of_their_own_are_one_replica(tmp_path, stand_in):
+    logs = [tmp_path / "rank-0.log", tmp_path / "rank-1.log"]
+    for log, loss in zip(logs, (stand_in, "2.5"), strict=True):
+        log.write_text(f"loss {loss} in 9 ms\n" * 9)
+    pattern = compile_pattern(r"loss (?P<loss>\S+) in (?P<step_time_ms>\S+)", "test")
+    figures = read_logs(logs, pattern, 2, 2)
+    assert (figures.losses[9], figures.last_stages) == (2.5, 1)
+
+
 SAMPLE = "".join(bar(n, 9, "2.00s/it", rest=", loss=1.5") for n in (0, 7, 8, 9)) * 2
 SAMPLE += "\nEpoch: 0, Train Loss: 2\n" + "".join(f"it {n} loss 2.5 9 ms\n" for n in range(5))
 

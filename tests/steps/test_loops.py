@@ -161,6 +161,35 @@ def graphs_joined_into_one():
         update(optimizer, model(nodes).sum())
 
 
+def texts(count):
+    return [torch.ones(5 + 7 * n % 23, dtype=torch.long) for n in range(count)]
+
+
+@loop(12, 12)
+def micro_batches_of_many_lengths_fetched_together_and_cut_short():
+    (model, optimizer), pad = trainer(nn.Embedding(2, 3)), nn.utils.rnn.pad_sequence
+    batches = iter(DataLoader(texts(144), 2, collate_fn=lambda rows: pad(rows, batch_first=True)))
+    while together := list(itertools.islice(batches, 6)):
+        for ids in together:
+            model(ids[:, :7] if ids.shape[1] % 2 else ids).sum().backward()
+        optimizer.step()
+
+
+@loop()
+def texts_packed_into_one_row_under_accelerate():
+    shard = pytest.importorskip("accelerate.data_loader").DataLoaderShard
+    model, optimizer = trainer(nn.Embedding(2, 3))
+    for ids in shard(texts(48), batch_size=4, collate_fn=lambda rows: torch.cat(rows)[None]):
+        update(optimizer, model(ids).sum())
+
+
+@loop()
+def inputs_and_labels_from_two_loaders():
+    model, optimizer = trainer()
+    for x, y in zip(data(), DataLoader(torch.ones(48, 1), 4), strict=True):
+        update(optimizer, (model(x) * y).sum())
+
+
 @loop()
 def a_thread_that_fetches_ahead():
     (model, optimizer), ready = trainer(), queue.Queue(3)

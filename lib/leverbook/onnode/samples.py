@@ -29,10 +29,10 @@ class Pass:
         self.drawn: list[tuple[float, int, int]] = []
         self.count = 0
         self.last: tuple[float, int, int] | None = None
-        self._items = getattr(loader, "batch_size", None) if is_plain else None
+        self._items = _items_a_batch(loader) if is_plain else None
         self._length, self._is_collated_apart = None, False
         with contextlib.suppress(Exception):
-            self._length = len(loader.sampler) if self._items else None
+            self._length = len(loader.batch_sampler.sampler) if self._items else None
 
     def samples_in(self, size: Size | None) -> int:
         if size and size.samples == self._items and not self._is_collated_apart:
@@ -73,7 +73,8 @@ class SampleCounter:
         self._batches: list[tuple[float, int, int]] = []
         # By mode: 0 without gradients, 1 with them, 2 in training mode too.
         self._inputs: dict[int, _Inputs] = {}
-        self._row_elements = 0.0
+        # The elements in one sample, for each size that the loaders have given.
+        self._sample_sizes: set[float] = set()
         # The first and last moment of this step at which the job was seen to evaluate.
         self.evaluation: tuple[float, ...] = ()
 
@@ -88,8 +89,8 @@ class SampleCounter:
         if not has_gradients:
             self.evaluating(now)
             return
-        if size and samples:
-            self._row_elements = size.elements / samples
+        if size and size.samples == samples > 0 and len(self._sample_sizes) < MAX_PENDING:
+            self._sample_sizes.add(size.elements / samples)
         if one not in self._open:
             self._open = [*self._open[-7:], one] if self._open else [one]
         if len(one.drawn) < MAX_PENDING:
@@ -100,8 +101,9 @@ class SampleCounter:
             return
         if self.input_shape is None and size.array is not None:
             self.input_shape, self.first_array = list(size.array.shape), size.array.detach()
+        each, sizes = size.elements / size.samples, self._sample_sizes
         # A language model's input is its batch less one token.
-        is_of_batch = 0.9 * self._row_elements <= size.elements / size.samples <= self._row_elements
+        is_of_batch = each in sizes or (size.tokens and each + 1 in sizes)
         inputs = self._inputs.get(mode)
         if inputs is None:
             inputs = self._inputs[mode] = _Inputs(id(model))
@@ -167,6 +169,14 @@ class SampleCounter:
         first = next(iter(by_mode.values()), None)
         # Many calls may be one batch, as in generating text, or as many batches.
         return first if first and first.calls == 1 else None
+
+
+def _items_a_batch(loader: Any) -> int | None:
+    """Only these samplers are known to mean items by `batch_size`, where others mean tokens."""
+    sampler = getattr(loader, "batch_sampler", None)
+    is_known = type(sampler).__name__ in ("BatchSampler", "BatchSamplerShard")
+    is_split = getattr(sampler, "split_batches", False)
+    return getattr(sampler, "batch_size", None) if is_known and not is_split else None
 
 
 def _settings(loader: Any) -> dict[str, Any]:

@@ -110,6 +110,11 @@ def read_logs(
     # Most scripts print on the first rank, and pipelined ones on the last.
     order = list(dict.fromkeys([*paths[:1], *paths[-1:], *paths]))[:MAX_LOGS_READ]
     found = [read(path) for path in order[:2]]
+    # One rank's NaN from the first step on is a stand-in, if another has a real loss.
+    if any(map(_has_finite_loss, found)):
+        for one in found:
+            if one.losses and not _has_finite_loss(one):
+                one.losses, one.is_pipelined = {}, True
     is_pipelined = any(one.is_pipelined for one in found)
     if is_pipelined or not any(found):
         found += map(read, order[2:])
@@ -123,6 +128,10 @@ def read_logs(
     has_every_rank = len(found) == ranks > 1 and all(found)
     last_stages = len(with_losses) if is_pipelined and has_every_rank else None
     return replace(figures, is_pipelined=is_pipelined, last_stages=last_stages or None)
+
+
+def _has_finite_loss(figures: LogFigures) -> bool:
+    return any(map(math.isfinite, figures.losses.values()))
 
 
 def _true_losses(printed: dict[int, list[float]]) -> tuple[dict[float, float], bool]:

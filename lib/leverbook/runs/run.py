@@ -95,7 +95,8 @@ class Run:
         """How many data-parallel replicas the ranks make up. None where a log hides it."""
         if self.stepping:
             return count_replicas(self.stepping)
-        return self.from_log.last_stages if self.from_log.is_pipelined else self.world_size
+        is_pipeline = self.from_log.is_pipelined and self.world_size > 1
+        return self.from_log.last_stages if is_pipeline else self.world_size
 
     @cached_property
     def sample_count(self) -> SampleCount | None:

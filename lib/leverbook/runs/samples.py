@@ -131,7 +131,8 @@ def _count(journal: Journal, steps: Sequence[int]) -> _RankCount | None:
         )
     tokens = (tokens or sum(batch.tokens for batch in batches)) * bool(is_text)
     clocked = [(batch.time, batch.samples) for batch in journal.batches]
-    if has_inputs and all(taken := [one.samples_of_batch for one in inputs]):
+    if has_inputs and all(one.samples_of_batch >= one.samples for one in inputs):
+        taken = [one.samples_of_batch for one in inputs]
         # A script that fetches ahead shifts the loader's count by a batch or two.
         slack = min(2 * max(taken), drawn / 4)
         consumed = [(one.time, one.samples_of_batch) for one in journal.inputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..patches import Hook
@@ -20,4 +21,5 @@ def watch_optimizer(watch: Watch, module: Any) -> None:
 
 def watch_loaders(watch: Watch, module: Any) -> None:
     for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
-        watch.patches.wrap(getattr(module, name, None), "__iter__", watch.loaders.relayed)
+        relayed = functools.partial(watch.loaders.relayed, splits=name == "DataLoaderDispatcher")
+        watch.patches.wrap(getattr(module, name, None), "__iter__", relayed)

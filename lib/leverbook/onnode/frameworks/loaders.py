@@ -55,10 +55,10 @@ class Loaders:
         watch.add_pause("data loading", time.perf_counter() - began)
         self._add(loader, batches, is_plain=True)
 
-    def relayed(self, loader: Any) -> Hook:
-        """For the `__iter__` of a loader that wraps another, and may fetch ahead or split."""
+    def relayed(self, loader: Any, splits: bool = False) -> Hook:
+        """For the `__iter__` of a loader that wraps another, and fetches ahead or `splits`."""
         batches = Batches((yield))
-        self._add(loader, batches, is_plain=False)
+        self._add(loader, batches, is_plain=not splits)
         return batches
 
     def _add(self, loader: Any, batches: Any, is_plain: bool) -> Pass:

@@ -49,19 +49,21 @@ def watch_schedules(watch: Watch, module: Any) -> None:
         watch.samples.add_input(module, size, BY_FRAMEWORK)
         yield
 
-    def backward_step(
-        input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, *args: Any, **kwargs: Any
-    ) -> Hook:
-        """It scales the loss, and may call autograd's engine without going through Python."""
-        output, gradient = (
-            value[0] if isinstance(value, list) else value
-            for value in (output_tensor, output_tensor_grad)
-        )
-        is_loss = gradient is None and isinstance(output, watch.torch.Tensor)
-        yield from watch.backward([output] if is_loss else [])
+    def forward_step(*args: Any, **kwargs: Any) -> Hook:
+        """The last stage's output is the loss, whose memory is freed before the backward pass."""
+        output = yield
+        while isinstance(output, (tuple, list)) and output:
+            output = output[0]
+        if isinstance(output, watch.torch.Tensor) and output.requires_grad:
+            watch.add_loss(output)
+
+    def backward_step(*args: Any, **kwargs: Any) -> Hook:
+        """It may call autograd's engine without going through Python."""
+        return watch.backward([])
 
     for name in _SCHEDULES:
         watch.patches.wrap(module, name, schedule)
+    watch.patches.wrap(module, "forward_step", forward_step)
     watch.patches.wrap(module, "backward_step", backward_step)
 
 
