@@ -5,7 +5,7 @@ RUN ?=
 # The tests start Python hundreds of times, and each start would compile again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-long lint bench
+.PHONY: demo test test-quick test-long lint bench docs
 
 demo: .venv/installed
 	$(BIN)/leverbook analyze $(if $(RUN),"$$RUN")
@@ -27,6 +27,9 @@ lint: .venv/installed-test
 
 bench: .venv/installed-test
 	$(BIN)/python benchmarks/run.py $(ONLY)
+
+docs: .venv/installed
+	$(BIN)/python docs/make_api.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -68,7 +68,9 @@ def decode_text(data: bytes) -> str:
     """Decode text however an editor saved it."""
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    # It logs a complaint about an empty file.
+    text = data and UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    return text or ""
 
 
 def read_bytes(path: PathLike, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:

@@ -1,8 +1,9 @@
 """Render executed notebooks as one HTML file that needs no network.
 
-Code is left out. Two cell tags shape the page: the outputs of a `headline` cell move to the top,
+Code is left out. Cell tags shape the page: the outputs of a `headline` cell move to the top,
 the last notebook's first unless one is also tagged `topmost`, and a `notebook-only` cell is
-dropped. So is a `##` section whose code showed nothing.
+dropped. So is a `##` section whose code showed nothing. One whose heading is tagged `appendix`
+moves to the end.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ class _Section:
     title: str
     # Ready HTML, or the specification of a chart.
     blocks: list[Markup | dict[str, Any]] = field(default_factory=list)
+    is_appendix: bool = False
     has_code: bool = False
     has_output: bool = False
 
@@ -67,7 +69,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
                     if heading[1] == "#":
                         titles.append(heading[2])
                     else:
-                        sections.append(_Section(heading[2]))
+                        sections.append(_Section(heading[2], is_appendix="appendix" in tags))
                 sections[-1].blocks.append(_markdown(text))
             elif "headline" in tags:
                 (topmost if "topmost" in tags else top).extend(_blocks(cell))
@@ -80,6 +82,7 @@ def write_report(notebooks: Iterable[Path], path: Path) -> None:
         top += earlier_top
     top = topmost + top
     shown = [s for s in sections if s.has_output or (s.title and not s.has_code)]
+    shown.sort(key=lambda section: section.is_appendix)
     every = top + [block for section in shown for block in section.blocks]
     has_charts = any(isinstance(block, dict) for block in every)
     has_tables = any(not isinstance(block, dict) and "<table" in block for block in every)
