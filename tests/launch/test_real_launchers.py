@@ -54,6 +54,7 @@ def assert_timed_once(run, folder):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("command", ["torch", "accelerate", "deepspeed"], indirect=True)
 def test_run_finds_the_ranks_and_leaves_a_workload_that_starts_them_again(command, tmp_path):
     run = jobs.run_command(jobs.command_workload(command, tmp_path), tmp_path / "run")

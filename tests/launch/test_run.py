@@ -1,5 +1,6 @@
 """`leverbook run`: a command as it was typed."""
 
+import itertools
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -253,3 +255,26 @@ def test_a_damaged_manifest_opens_or_is_refused(tmp_path, stored, data):
         assert jobs.read_run(tmp_path).foms["step_time_s"] is None
     except InputError as error:
         assert "manifest.json" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("bytes_a_look", "ranks_in_sight", "waiting", "ended_after_s"),
+    [(0, 2, 1, 120), (0, 1, 1, 1830), (0, 2, 0, 1830), (1 << 30, 2, 1, None)],
+)
+def test_a_quiet_job_is_ended_only_without_signs_of_life(
+    tmp_path, stored, bytes_a_look, ranks_in_sight, waiting, ended_after_s
+):
+    for name in ("ranks", "dumps"):
+        (tmp_path / name).mkdir()
+    for rank in (0, 1):
+        (tmp_path / f"dumps/process-rank-{rank}.json").touch()
+    (tmp_path / "manifest.json").write_text(stored)
+    written = itertools.count(0, bytes_a_look)
+
+    def sum_of(order):
+        if order == "positions":
+            return {"ranks": ranks_in_sight, "waiting_ranks": waiting, "checksum": 7}
+        return {"bytes": next(written), "page_faults": 0, "waiting_for_disk": 0}
+
+    watch = hang_watch.HangWatch(tmp_path, SimpleNamespace(sum_of=sum_of), 1800)
+    assert next(filter(watch.hangs, range(0, 7200, 15)), None) == ended_after_s

@@ -172,9 +172,9 @@ def _follow(
     folder, stall_s = Path(request.folder), request.stall_s or math.inf
     interval_s = min(hang_watch.HANG_SECONDS, stall_s) / hang_watch.LOOKS
     progress = ProgressWatch(request.folder, interval_s)
-    # Whoever chose a stall time wants it waited out.
+    # A stall time that the user chose is kept to the letter.
     is_default = stall_s == seconds(Workload.stall_time)
-    watch = hang_watch.HangWatch(folder, supervisors) if is_default else None
+    watch = hang_watch.HangWatch(folder, supervisors, stall_s) if is_default else None
     ending, quiet_s, has_dumped = "exited", 0.0, False
     while child.is_running():
         with suppress(subprocess.TimeoutExpired):
@@ -184,7 +184,7 @@ def _follow(
             supervisors.ask("dump")
         elif not child.signals:
             quiet_s = progress.quiet_seconds()
-        if child.is_running() and (quiet_s > stall_s or (watch and watch.hangs(quiet_s))):
+        if child.is_running() and (watch.hangs(quiet_s) if watch else quiet_s > stall_s):
             tell(
                 f"leverbook: no rank has stepped or printed for {quiet_s:.0f} s, so the job is "
                 "being ended. If it was at work, allow for that with --stall-time."

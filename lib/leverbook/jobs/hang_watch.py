@@ -19,12 +19,12 @@ _BACKGROUND = {"bytes": 1 << 20, "page_faults": 500}
 
 
 class HangWatch:
-    """The job hangs if a rank waits in a collective, and no rank does anything."""
+    """A job hangs if no rank does anything: soon where one waits for others, else at `stall_s`."""
 
-    def __init__(self, folder: Path, supervisors: Supervisors) -> None:
-        self._folder, self._supervisors = folder, supervisors
+    def __init__(self, folder: Path, supervisors: Supervisors, stall_s: float) -> None:
+        self._folder, self._supervisors, self._stall_s = folder, supervisors, stall_s
         self._counts: dict[str, int] = {}
-        self._checksum: int | None = None
+        self._positions: dict[str, int] = {}
         self._looked_at = self._active_at = 0.0
 
     def hangs(self, quiet_s: float) -> bool:
@@ -34,13 +34,12 @@ class HangWatch:
         if quiet_s - self._looked_at < HANG_SECONDS / LOOKS:
             return False
         self._looked_at = quiet_s
-        if len(list(self._folder.glob("dumps/process-rank-*.json"))) < 2:
-            return False
         if self._has_worked() or self._has_moved():
             self._active_at = quiet_s
-            self._counts = self._supervisors.sum_of("counters")
+        # Only now, since telling their positions made the ranks write.
+        self._counts = self._supervisors.sum_of("counters")
         still_s = quiet_s - self._active_at
-        return still_s >= HANG_SECONDS and still_s >= HANG_STEPS * longest_step_s(self._folder)
+        return still_s >= self._stall_s or (still_s >= HANG_SECONDS and self._is_stuck(still_s))
 
     def _has_worked(self) -> bool:
         before, now = self._counts, self._supervisors.sum_of("counters")
@@ -49,11 +48,15 @@ class HangWatch:
         return any(abs(now[name] - before[name]) > most for name, most in _BACKGROUND.items())
 
     def _has_moved(self) -> bool:
-        before, now = self._checksum, self._supervisors.sum_of("positions")
-        self._checksum = now.get("checksum")
-        # Answering made the ranks write.
-        self._counts = self._supervisors.sum_of("counters")
-        return not now.get("waiting_ranks") or self._checksum != before
+        before, self._positions = self._positions, self._supervisors.sum_of("positions")
+        return self._positions != before
+
+    def _is_stuck(self, still_s: float) -> bool:
+        ranks = len(list(self._folder.glob("dumps/process-rank-*.json")))
+        # Ranks that were started over ssh may be at work on nodes that nobody watches.
+        is_in_sight = self._positions.get("ranks") == ranks > 1
+        is_waiting = is_in_sight and self._positions["waiting_ranks"] > 0
+        return is_waiting and still_s >= HANG_STEPS * longest_step_s(self._folder)
 
 
 def longest_step_s(folder: Path) -> float:
