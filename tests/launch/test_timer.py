@@ -204,8 +204,9 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
     torch, waits = MagicMock(), []
     event = torch.cuda.Event.return_value
     event.elapsed_time.return_value = 50_000
-    torch.cuda.synchronize = event.synchronize = lambda: waits.append(timer.count)
+    torch.cuda.synchronize = event.synchronize = lambda *_: waits.append(timer.count)
     torch.stack = lambda values: SimpleNamespace(tolist=lambda: [0.5] * len(values))
+    torch.cuda.memory_allocated.return_value = 0
     torch.cuda.max_memory_allocated.return_value = 2**30
     timer = StepTimer(
         str(tmp_path), 0, plan, torch, lambda: {"epoch_ends": [], "script_profiles": []}
@@ -232,5 +233,7 @@ def test_a_device_is_awaited_only_at_the_ends_of_the_window(tmp_path, timed_last
 def test_a_ranks_gpu_is_numbered_as_the_node_numbers_it(monkeypatch, masks, index):
     monkeypatch.setattr(sys.modules[describe_gpu.__module__].os, "environ", masks)
     device = SimpleNamespace(name="MI300X", pci_domain_id=0, pci_bus_id=197, pci_device_id=0)
-    cuda = SimpleNamespace(current_device=lambda: 1, get_device_properties=lambda _: device)
+    # The script has put its model on the second GPU, and left the first as the current one.
+    cuda = SimpleNamespace(current_device=lambda: 0, get_device_properties=lambda _: device)
+    cuda.device_count, cuda.memory_allocated = lambda: 2, [0, 2**30].__getitem__
     assert describe_gpu(cuda) == {"gpu": index, "gpu_name": "MI300X", "gpu_pci": "0000:c5:00"}

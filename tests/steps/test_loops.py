@@ -227,6 +227,8 @@ def a_model_that_is_copied_saved_and_traced_on_the_way():
         if step == 5:
             pickle.loads(pickle.dumps((copy.deepcopy(model), optimizer)))
             assert len(torch.fx.symbolic_trace(model).graph.nodes) == 4
+            with warnings.catch_warnings(action="ignore"):
+                torch.jit.script(model)
 
 
 @loop(rule="weights")
@@ -387,7 +389,7 @@ def test_a_recompilation_is_named_and_the_timer_causes_none(watched):
 
     with watched(profile=True) as seen:
         model, optimizer = trainer()
-        compiled = torch.compile(model, backend=slow_backend, dynamic=False)
+        compiled = torch.compile(model, backend=slow_backend, dynamic=False, fullgraph=True)
         for step in range(1, 17):
             update(optimizer, compiled(torch.randn(5 if step == 12 else 4, 3)).sum())
     torch.compiler.reset()

@@ -67,8 +67,8 @@ def measure_this_process(workload: Workload, folder: Path) -> Iterator[None]:
         failures.append(_failure("workload", "error", "The recorded code raised"))
         raise
     finally:
-        outcome = {"job_id": job_id, "attempt": str(folder / "job"), "ending": "exited"}
-        outcome |= {"started": started, "ended": time.time(), "exit_code": 0}
+        outcome = {"job_id": job_id, "ending": "exited", "exit_code": 0}
+        outcome |= {"attempt": str(folder / "job"), "started": started, "ended": time.time()}
         write_json(folder / OUTCOME, outcome | {"messages": supervisors.warnings})
         status = JobStatus("FAILED" if failures else "COMPLETED", job_id, [host_name()])
         close_run(read_run(folder), status, next(iter(failures), None))

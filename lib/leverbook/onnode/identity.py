@@ -45,8 +45,13 @@ def current_rank() -> int:
     return placement()[0]
 
 
+def working_gpu(cuda: Any) -> int:
+    """Return the GPU that holds the most: a script may use `cuda:1` and never make it current."""
+    return max([cuda.current_device(), *range(cuda.device_count())], key=cuda.memory_allocated)
+
+
 def describe_gpu(cuda: Any) -> dict[str, Any]:
-    index: Any = cuda.current_device()
+    index: Any = working_gpu(cuda)
     device, address = cuda.get_device_properties(index), None
     if hasattr(device, "pci_bus_id"):
         address = f"{device.pci_domain_id:04x}:{device.pci_bus_id:02x}:{device.pci_device_id:02x}"

@@ -13,7 +13,7 @@ import time
 from typing import Any, Callable
 
 from .batches import measure
-from .identity import process_group
+from .identity import process_group, working_gpu
 from .patches import Hook, Patches
 
 MAX_MODULES = 400
@@ -31,7 +31,7 @@ _COLLECTIVES = (
 class StepParts:
     def __init__(self, torch: Any, on_gpu: bool, on_fault: Callable[[], None]) -> None:
         self._torch, self._patches = torch, Patches(on_fault)
-        self._stream = torch.cuda.current_stream() if on_gpu else None
+        self._stream = torch.cuda.current_stream(working_gpu(torch.cuda)) if on_gpu else None
         self._thread = threading.get_ident()
         # The part and module of each open span, and every change of the innermost.
         self._open: list[tuple[str, str | None]] = [("other", None)]
@@ -185,7 +185,7 @@ def _upper_modules(models: list[Any], limit: int) -> list[tuple[str, Any]]:
 
 
 def _children(prefix: str, module: Any) -> list[tuple[str, Any]]:
-    found = []
+    found: list[tuple[str, Any]] = []
     for name, child in module.named_children():
         is_container = type(child).__name__ in ("ModuleList", "ModuleDict")
         found += _children(f"{prefix}{name}.", child) if is_container else [(prefix + name, child)]

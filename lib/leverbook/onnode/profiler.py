@@ -18,7 +18,7 @@ class StepProfiler:
         self.is_acting = False
         self.parts: StepParts | None = None
         self._torch, self._folder, self._rank, self._on_gpu = torch, folder, rank, on_gpu
-        self.wanted = wanted if torch and wanted and rank in wanted["ranks"] else None
+        self.wanted: Any = wanted if torch and wanted and rank in wanted["ranks"] else None
         self._name = f"rank-{rank}.pt.trace.json"
         self._session: Any = None
         self._lines: LineSampler | None = None

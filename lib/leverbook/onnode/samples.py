@@ -24,7 +24,8 @@ class Pass:
     def __init__(self, loader: Any, batches: Any, is_plain: bool, built_at: str | None) -> None:
         # Weakly, since a loader that is kept keeps its workers.
         self.loader, self.iterator = weakref.ref(loader), weakref.ref(batches)
-        self.after_step, self.settings = 0, dict(_settings(loader), loader_built_at=built_at)
+        self.settings: dict[str, Any] = dict(_settings(loader), loader_built_at=built_at)
+        self.after_step = 0
         self.is_training = self.is_exhausted = False
         self.drawn: list[tuple[float, int, int]] = []
         self.count = 0

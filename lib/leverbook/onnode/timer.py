@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any, Callable, Sequence
 
+from .identity import working_gpu
 from .records import note
 
 FLUSH_SECONDS = 1.0
@@ -29,6 +30,7 @@ class StepTimer:
         self.last_seconds = 0.0
         self._totals = totals
         self._folder, self._rank, self._torch = folder, rank, torch_on_gpu
+        self._gpu = working_gpu(torch_on_gpu.cuda) if torch_on_gpu else None
         self._opens_after, self._closes_after = plan["timed_after"], plan["timed_last"]
         self._steps: list[tuple[Any, ...]] = []
         self._device_losses: list[tuple[tuple[int, ...], Any]] = []
@@ -52,13 +54,13 @@ class StepTimer:
     def _mark_device(self) -> None:
         cuda = self._torch.cuda
         if self.count in (self._opens_after, self._closes_after):
-            cuda.synchronize()
+            cuda.synchronize(self._gpu)
         if self.count == self._opens_after and self._closes_after is None:
             # Any step may be the script's last, so each marks its place in the device's queue.
             self._events = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-            self._events[0].record()
+            self._events[0].record(cuda.current_stream(self._gpu))
         if self._events:
-            self._events[1].record()
+            self._events[1].record(cuda.current_stream(self._gpu))
 
     def finish(self, stopped: bool = False) -> None:
         self._flush()
@@ -79,7 +81,8 @@ class StepTimer:
 
     def _flush(self, earlier_losses: Sequence[Any] = ()) -> None:
         steps, self._steps = self._steps, []
-        first, on_device = self.count - len(steps) + 1, []
+        first = self.count - len(steps) + 1
+        on_device: list[tuple[int, Any]] = []
         lists: dict[str, list[Any]] = {"ends": [], "batches": [], "inputs": [], "pauses": []}
         lists["losses"] = list(earlier_losses)
         for step, (end, losses, batches, inputs, pauses) in enumerate(steps, first):
@@ -104,7 +107,7 @@ class StepTimer:
 
     def _peak_memory_bytes(self) -> float:
         if self._torch:
-            return self._torch.cuda.max_memory_allocated()
+            return self._torch.cuda.max_memory_allocated(self._gpu)
         # Not getrusage, whose peak may be that of the process that started this one.
         with open("/proc/self/status", errors="replace") as status:
             return sum(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

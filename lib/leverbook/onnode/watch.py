@@ -204,6 +204,8 @@ class Watch:
         return self.plan["step"] == ("loader" if level <= INFERENCE else "optimizer")
 
     def end_step(self, level: int, rule: str) -> None:
+        if self.in_capture:
+            return
         if level != self.level and not (self.accepts(level) and self._begin(level)):
             return
         timer, samples = self.timer, self.samples

@@ -154,7 +154,8 @@ class Bars:
         return drawn[max(drawn, key=merit)] if drawn else []
 
     def losses(self) -> dict[int, list[str]]:
-        found, before = {}, 0
+        found: dict[int, list[str]] = {}
+        before = 0
         for one in self._training():
             found |= {before + count: texts for count, texts in one.losses.items()}
             before += one.length

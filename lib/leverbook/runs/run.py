@@ -101,7 +101,7 @@ class Run:
     @cached_property
     def sample_count(self) -> SampleCount | None:
         """The samples and tokens that were seen to go into the timed steps."""
-        return self._timing and count_samples(self.stepping, self._timing.steps)
+        return count_samples(self.stepping, self._timing.steps) if self._timing else None
 
     @property
     def stated_samples_per_step(self) -> float | None:
@@ -162,7 +162,7 @@ class Run:
     @cached_property
     def spread(self) -> StepSpread | None:
         """The percentiles of the timed steps, and the slow ones with their causes."""
-        return self._timing and step_spread(self.stepping, self._timing.steps)
+        return step_spread(self.stepping, self._timing.steps) if self._timing else None
 
     @cached_property
     def breakdown(self) -> StepBreakdown | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -78,12 +78,12 @@ def show_spread(run: Run) -> None:
     tiles({label: duration(seconds) for label, seconds in times.items()})
     if not spread.outliers:
         return
-    extra: Counter[str] = Counter()
+    extra: dict[str, float] = defaultdict(float)
     for outlier in spread.outliers:
-        extra[outlier.causes[0]] += outlier.extra_seconds / run.timed_steps  # type: ignore[assignment]
+        extra[outlier.causes[0]] += outlier.extra_seconds / run.timed_steps
     causes = [
         f"{duration(seconds)} {'of no known cause' if cause == UNEXPLAINED else f'for {cause}'}"
-        for cause, seconds in extra.most_common()
+        for cause, seconds in sorted(extra.items(), key=lambda item: -item[1])
     ]
     say(
         f"{len(spread.outliers):,} of the {run.timed_steps:,} timed steps stood out as slow.",
