@@ -19,7 +19,13 @@ def events(step_s=0.5, samples=4, **facts):
     steps = range(1, 13)
     observed = {"embeddings": True}
     return [
-        {"event": "training", "world_size": 1, "rule": "steps", "level": 3, "observed": observed}
+        {
+            "event": "training",
+            "world_size": 1,
+            "rule": "the updates",
+            "level": 3,
+            "observed": observed,
+        }
         | facts,
         {
             "event": "steps",
@@ -95,3 +101,13 @@ def test_a_damaged_journal_gives_figures_or_is_refused(tmp_path, journal):
         assert "0.jsonl" in str(error)
     else:
         assert run.unknown.keys() == {name for name, value in run.foms.items() if value is None}
+
+
+def test_the_headline_names_the_rule_the_phases_and_what_slow_steps_cost(tmp_path):
+    journal = events()
+    journal[1]["ends"][8:] = [end + 1.5 for end in journal[1]["ends"][8:]]
+    journal[1]["pauses"] = [[9, "checkpoint", 1.4]]
+    said = " ".join(map(" ".join, report.run_points(run_of(tmp_path, lines(journal)))))
+    assert "The steps are the updates;" in said
+    assert "A step goes to data loading 60%, forward 40%." in said
+    assert "A few slow steps take 30% of the time: checkpoint." in said

@@ -116,8 +116,7 @@ class LineSampler:
             if not events:
                 return
             with open(path + ".lines", "wb") as target:
-                target.write(head[: events.start()] + b'"leverbook_sampled_lines": 1,\n')
-                target.write(events[0])
+                target.write(head[: events.end()])
                 target.writelines(self._events(int(base[1]) if base else 0))
                 target.write(head[events.end() :])
                 shutil.copyfileobj(source, target)

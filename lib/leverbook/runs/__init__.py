@@ -36,7 +36,6 @@ from leverbook.runs.manifest import (
 )
 from leverbook.runs.run import Run, find_script_traces, is_run, read_run
 from leverbook.runs.samples import Witness
-from leverbook.runs.spread import UNEXPLAINED
 
 __all__ = [
     "CHECK_KILLER",
@@ -47,7 +46,6 @@ __all__ = [
     "RUN_FOLDERS",
     "SAME_CALLS",
     "SETTLING_STEPS",
-    "UNEXPLAINED",
     "UNFINISHED",
     "Blame",
     "Failure",

@@ -126,7 +126,7 @@ class Run:
     def step_rule(self) -> str | None:
         """What was taken for a step, in words."""
         if self.stepping:
-            return self.stepping[0].seen.get("rule", "the optimizer's steps")
+            return self.stepping[0].seen.get("rule", "the optimizer's updates")
         if self.source == "log":
             return "the log's lines" if self._workload["log_pattern"] else "the log's progress bar"
         return None

@@ -10,7 +10,7 @@ from ..watch import Watch
 
 
 def watch_optimizer(watch: Watch, module: Any) -> None:
-    updating = watch.updating("the steps of Accelerate's optimizer")
+    updating = watch.updating("the updates made by Accelerate's optimizer")
 
     def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
         if optimizer.gradient_state.sync_gradients:

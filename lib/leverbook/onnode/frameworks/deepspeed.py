@@ -9,7 +9,7 @@ from ..watch import Watch
 
 
 def watch_engine(watch: Watch, module: Any) -> None:
-    updating = watch.updating("the steps of DeepSpeed's engine")
+    updating = watch.updating("the updates made by DeepSpeed's engine")
 
     def update(engine: Any, /, *args: Any, **kwargs: Any) -> Hook:
         watch.facts.replicas = engine.dp_world_size

@@ -13,7 +13,7 @@ def watch_loops(watch: Watch, package: Any) -> None:
         before = watch.optimizer_calls
         yield from watch.looping()
         if watch.optimizer_calls > before:
-            watch.end_step(TRAINING, "the steps of Lightning's Trainer")
+            watch.end_step(TRAINING, "the updates made by Lightning's Trainer")
 
     def training_step(*args: Any, **kwargs: Any) -> Hook:
         # It runs inside the optimizer's step, and may call no module that holds the whole model.

@@ -70,5 +70,5 @@ def watch_schedules(watch: Watch, module: Any) -> None:
 def watch_optimizers(watch: Watch, module: Any) -> None:
     # On an overflow these return without calling the optimizers within them.
     for name in ("MixedPrecisionOptimizer", "FP32Optimizer", "ChainedOptimizer"):
-        updating = watch.updating("the steps of Megatron's optimizer")
+        updating = watch.updating("the updates made by Megatron's optimizer")
         watch.patches.wrap(getattr(module, name, None), "step", updating)

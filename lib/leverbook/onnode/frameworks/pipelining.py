@@ -25,7 +25,7 @@ def watch_schedules(watch: Watch, module: Any) -> None:
         finally:
             watch.in_own_losses.pop()
         if is_inference:
-            watch.end_step(BY_HAND, "the steps of the pipeline's schedule")
+            watch.end_step(BY_HAND, "the runs of the pipeline's schedule")
 
     def loss_computed(schedule: Any, /, *args: Any, **kwargs: Any) -> Hook:
         before = len(schedule._internal_losses)

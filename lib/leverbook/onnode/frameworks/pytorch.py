@@ -12,7 +12,7 @@ from ..watch import BY_HAND, INFERENCE, Watch
 from .by_hand import UpdatesByHand
 from .loaders import Loaders
 
-RULE = "the optimizer's steps"
+RULE = "the optimizer's updates"
 # The compiler runs backward passes on these while it traces.
 _PLACEHOLDERS = ("FakeTensor", "FunctionalTensor")
 

@@ -13,7 +13,7 @@ def watch_trainer(watch: Watch, module: Any) -> None:
         yield
         # A subclass with a loop of its own is left to the optimizer's rule.
         if watch.in_loop:
-            watch.end_step(TRAINING, "the steps of Hugging Face's Trainer")
+            watch.end_step(TRAINING, "the updates made by Hugging Face's Trainer")
 
     wrap = watch.patches.wrap
     wrap(module.Trainer, "_inner_training_loop", watch.looping)

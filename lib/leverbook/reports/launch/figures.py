@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -12,8 +11,7 @@ import pandas as pd
 from leverbook.errors import InputError
 from leverbook.reports.display import format_number, say, show_chart, show_table, tiles
 from leverbook.reports.launch.charts import phase_chart
-from leverbook.reports.launch.summary import PHASE_NAMES, duration
-from leverbook.runs import UNEXPLAINED
+from leverbook.reports.launch.summary import PHASE_NAMES, duration, slow_step_costs
 from leverbook.telemetry import run_foms
 
 if TYPE_CHECKING:
@@ -78,16 +76,10 @@ def show_spread(run: Run) -> None:
     tiles({label: duration(seconds) for label, seconds in times.items()})
     if not spread.outliers:
         return
-    extra: dict[str, float] = defaultdict(float)
-    for outlier in spread.outliers:
-        extra[outlier.causes[0]] += outlier.extra_seconds / run.timed_steps
-    causes = [
-        f"{duration(seconds)} {'of no known cause' if cause == UNEXPLAINED else f'for {cause}'}"
-        for cause, seconds in sorted(extra.items(), key=lambda item: -item[1])
-    ]
+    causes = [f"{duration(seconds)} ({cause})" for cause, seconds in slow_step_costs(run).items()]
     say(
         f"{len(spread.outliers):,} of the {run.timed_steps:,} timed steps stood out as slow.",
-        f"They are part of the step time, and add {', '.join(causes)}.",
+        f"They count, and add to the mean step {', '.join(causes)}.",
     )
     rows = [(one.step, one.seconds * 1000, ", ".join(one.causes)) for one in spread.outliers]
     table = pd.DataFrame(rows, columns=["Step", "Took (ms)", "Cause"])
@@ -95,12 +87,12 @@ def show_spread(run: Run) -> None:
 
 
 def show_counting(run: Run) -> None:
-    """Say what was counted as a step and as a sample, and what the second count gave."""
+    """Say how the samples were counted, and what the second count gave."""
     if not run.timed_steps:
         return
-    sentences = [f"The steps are {run.step_rule}."]
+    sentences = []
     if (calls := run.optimizer_calls_per_step or 0) >= 1.5:
-        sentences.append(f"Each calls an optimizer {calls:g} times.")
+        sentences.append(f"Each step calls an optimizer {calls:g} times.")
     count, samples = run.sample_count, run.samples_per_step
     if samples:
         is_counted = count and count.samples == samples

@@ -91,17 +91,18 @@ def show_job(run: Run) -> None:
     show_links({name: name for name in names})
 
 
-def show_headline(run: Run, foms: Mapping[str, Any], warnings: Sequence[str]) -> None:
+def show_headline(
+    run: Run, foms: Mapping[str, Any], warnings: Sequence[str], is_analyzed: bool = False
+) -> None:
     """Show the run's figures or its failure, unless a post-mortem is to say that."""
     if needs_postmortem(run):
         return
     points = run_points(run)
-    if (workload := run.folder / "workload.yaml").exists():
-        # Its profile is analyzed in the same report.
+    if is_analyzed:
         points = [point for point in points if "leverbook analyze" not in point[1]]
-        if is_measured(run):
-            command = f"leverbook optimize {shlex.quote(str(workload))}"
-            points.append(("To try changes and measure them:", f"`{command}`"))
+    if (workload := run.folder / "workload.yaml").exists() and is_measured(run):
+        command = f"leverbook optimize {shlex.quote(str(workload))}"
+        points.append(("To try changes and measure them:", f"`{command}`"))
     points.insert(0, ("Command:", f"`{shorten(shlex.join(run.manifest.workload.command), 300)}`"))
     headline(run_summary(run), points, "good" if is_measured(run) and not run.failure else "bad")
     if is_measured(run):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from leverbook.jobs import Run
 
 SAMPLE = "A simulated loop, not your job. "
+NOTABLE_SHARE = 0.05
 _BLAMES = {
     "workload": ("The workload failed,", "not Leverbook's instrumentation or the cluster."),
     "node": ("A node failed,", "not the workload. Tell the administrator, and launch again."),
@@ -87,12 +90,26 @@ def run_points(run: Run) -> list[tuple[str, str]]:
         phases = breakdown.phases[breakdown.phases["share"] >= 0.005]
         shares = (f"{PHASE_NAMES.get(p.phase, p.phase)} {p.share:.0%}" for p in phases.itertuples())
         points.append(("A step goes to", f"{', '.join(shares)}."))
+    if costs := slow_step_costs(run):
+        share = sum(costs.values()) / (run.foms["step_time_s"] or math.inf)
+        if share >= NOTABLE_SHARE:
+            points.append(
+                (f"A few slow steps take {share:.0%} of the time:", f"{', '.join(costs)}.")
+            )
     for host, reason in run.manifest.get("bad_nodes", {}).items():
         points.append((f"{host} was left out:", f"{reason.rstrip('.')}."))
     if run.traces:
         command = f"leverbook analyze {shlex.quote(str(run.folder))}"
         points.append((f"{_count(len(run.traces), 'trace')} taken.", f"Next: `{command}`"))
     return points
+
+
+def slow_step_costs(run: Run) -> dict[str, float]:
+    """The seconds that each cause of slow steps adds to the mean step, largest first."""
+    costs: dict[str, float] = defaultdict(float)
+    for outlier in run.spread.outliers if run.spread else ():
+        costs[outlier.causes[0]] += outlier.extra_seconds / run.timed_steps
+    return dict(sorted(costs.items(), key=lambda item: -item[1]))
 
 
 def figure_tiles(foms: Mapping[str, float | None], on_gpu: bool = True) -> dict[str, str | None]:
