@@ -28,6 +28,7 @@ __all__ = [
     "hide_values",
     "is_secret",
     "is_secret_name",
+    "known_secrets",
     "learn_secrets",
 ]
 
@@ -94,12 +95,17 @@ def hide_values(value: Any, name: str = "") -> Any:
     return value
 
 
+def known_secrets() -> list[bytes]:
+    """Return every spelling of the secrets that were learnt, the longest first."""
+    return [spelling.encode(errors="replace") for spelling in _spellings]
+
+
 def hide_in_logs(folder: Path) -> None:
     """Overwrite the known secrets in what jobs have logged under `folder`.
 
     In place and at the same length, since a job may still be appending.
     """
-    secrets = [spelling.encode(errors="replace") for spelling in _spellings]
+    secrets = known_secrets()
     for here, _, names in os.walk(folder) if secrets else ():
         is_record = not _RECORD_FOLDERS.isdisjoint(Path(here).relative_to(folder).parts)
         for path in (Path(here, name) for name in names):

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zlib
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leverbook import InputError, jobs
-from leverbook.jobs import foreground, hang_watch, requests
+from leverbook.jobs import child, foreground, hang_watch, requests
 from leverbook.runs import Run
 from support import LEVERBOOK, leverbook, read_result
 from support.mutations import mutated_json
@@ -42,8 +43,9 @@ def run_python(folder, script, *arguments, **keys):
 @pytest.mark.slow
 def test_the_command_keeps_its_words_environment_and_streams(tmp_path):
     script = """if True:
-        import json, os, sys
-        print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), input()]))
+        import json, os, sys, zlib
+        sums = {name: zlib.crc32(os.fsencode(value)) for name, value in os.environ.items()}
+        print(json.dumps([sys.argv[1:], sums, os.getcwd(), input()]))
         print("to stderr", file=sys.stderr)
     """
     words = ["--steps", "a b", "{epoch}", "{{x}}", "${nodes}", "", "--", "-h"]
@@ -51,7 +53,8 @@ def test_the_command_keeps_its_words_environment_and_streams(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, input="typed\n", capture_output=True, text=True)
     argv, env, cwd, typed = json.loads(done.stdout.splitlines()[0])
     assert (argv, cwd, typed) == (words, str(tmp_path), "typed")
-    changed = {name for name in {*env, *os.environ} if env.get(name) != os.environ.get(name)}
+    ours = {name: zlib.crc32(os.fsencode(value)) for name, value in os.environ.items()}
+    changed = {name for name in {*env, *ours} if env.get(name) != ours.get(name)}
     assert {name for name in changed if not name.startswith("LEVERBOOK_")} <= {
         "PYTHONPATH",
         "LC_CTYPE",
@@ -67,6 +70,13 @@ def test_the_command_keeps_its_words_environment_and_streams(tmp_path):
     workload = jobs.load_workload(folder / "workload.yaml")
     again = requests.run_request(foreground._plan(workload, folder), [])
     assert (again.argv[3:], again.cwd, again.once_per) == (words, str(tmp_path), "job")
+
+
+@pytest.mark.parametrize("cut", range(1, 16, 3))
+def test_a_secret_is_hidden_wherever_the_output_is_cut(cut):
+    printed = b"key hunter2x, hun"
+    shown = child.without_secrets([printed[:cut], printed[cut:], b""], [b"hunter2x"])
+    assert b"".join(shown) == b"key ********, hun"
 
 
 def test_a_command_in_a_terminal_sees_a_terminal(tmp_path):

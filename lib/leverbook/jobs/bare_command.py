@@ -16,6 +16,7 @@ from leverbook.errors import InputError
 from leverbook.files import PathLike, plain, write_text
 from leverbook.jobs.workload import FORMAT, Workload, check_workload
 from leverbook.redaction import HIDDEN, hide_values, is_secret_name, learn_secrets
+from leverbook.text import placeholders
 
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 
@@ -29,7 +30,7 @@ def workload_from_command(
     """
     folder = Path(os.path.abspath(Path(directory or ".").expanduser()))
     if isinstance(command, str):
-        check_workload(Workload(f"env {_escaped(command)}", path=Path("leverbook run")))
+        check_workload(Workload(f"env {placeholders.escape(command)}", path=Path("leverbook run")))
     words = Workload(command).words if isinstance(command, str) else list(map(str, command))
     learn_secrets(words)
     env: dict[str, str | None] = {}
@@ -38,7 +39,7 @@ def workload_from_command(
     if not words:
         raise InputError("There is no command; write it after --, as in `-- python train.py`.")
     keys = {"once_per": "job", **keys, "env": env | keys.get("env", {})}
-    workload = Workload(list(map(_escaped, words)), directory=str(folder), **keys)
+    workload = Workload(list(map(placeholders.escape, words)), directory=str(folder), **keys)
     check_workload(replace(workload, path=Path("leverbook run")))
     return workload
 
@@ -67,11 +68,6 @@ def save_workload(workload: Workload, path: PathLike, heading: str = "") -> None
     )
     comments = "".join(f"# {line}\n" for line in heading.splitlines())
     write_text(path, comments + text, keep_secrets=True)
-
-
-def _escaped(word: str) -> str:
-    """Keep braces that were typed from being taken for a workload's placeholders."""
-    return re.sub(r"\{[A-Za-z_][\w.-]*\}", r"{\g<0>}", word)
 
 
 def _changed_keys(record: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
 import select
 import signal
@@ -11,14 +12,15 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import psutil
 
 from leverbook.onnode.tasks import GRACE_SECONDS
+from leverbook.redaction import known_secrets
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Batch scripts have SLURM send these before the time limit, to save a checkpoint.
@@ -35,7 +37,7 @@ class Child:
         self, argv: Sequence[str], cwd: str, env: Mapping[str, str], log: Path, has_terminal: bool
     ) -> None:
         self.signals: list[int] = []
-        self._log, self._drain_until = log, float("inf")
+        self._log, self._drain_until = log, math.inf
         sinks = _terminal_sinks() if has_terminal else {-1: _text_sink()}
         ends = [_open_stream(descriptor) for descriptor in sinks]
         try:
@@ -125,27 +127,48 @@ class Child:
         """Pass on all at once, and log whole lines, so that two streams do not mix in one."""
         pending = b""
         with open(readable, "rb", 0) as stream, self._log.open("ab", 0) as log:
-            while True:
-                is_last = time.monotonic() > self._drain_until
-                if select.select([stream], [], [], 0.25)[0]:
-                    chunk = b""
-                    # A terminal gives an error where a pipe gives its end.
-                    with suppress(OSError):
-                        chunk = stream.read(1 << 20)
-                    with suppress(OSError):
-                        sink(chunk)
-                    pending, is_last = pending + chunk, is_last or not chunk
-                    whole = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
-                else:
-                    whole, is_last = len(pending), self._drain_until < float("inf")
-                if is_last or len(pending) > MAX_LINE_BYTES:
+            for chunk in without_secrets(self._chunks(stream), known_secrets()):
+                with suppress(OSError):
+                    sink(chunk)
+                pending += chunk
+                whole = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+                if not chunk or len(pending) > MAX_LINE_BYTES:
                     whole = len(pending)
                 # A full disk must not block the command.
                 with suppress(OSError):
                     log.write(pending[:whole])
                 pending = pending[whole:]
+
+    def _chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
+        """Yield the output as it comes, with an empty chunk at each pause and at the end."""
+        # A terminal gives an error where a pipe gives its end.
+        with suppress(OSError):
+            while True:
+                is_last = time.monotonic() > self._drain_until
+                if not select.select([stream], [], [], 0.25)[0]:
+                    is_last, chunk = self._drain_until < math.inf, b""
+                elif not (chunk := stream.read(1 << 20)):
+                    break
+                yield chunk
                 if is_last:
-                    return
+                    break
+        yield b""
+
+
+def without_secrets(chunks: Iterable[bytes], secrets: Sequence[bytes]) -> Iterator[bytes]:
+    """Overwrite the secrets with stars. What may begin one waits for the next chunk."""
+    starts = {secret[:length] for secret in secrets for length in range(1, len(secret))}
+    longest, held = max(map(len, starts), default=0), b""
+    for chunk in chunks:
+        data = held + chunk
+        for secret in secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        ends = (data[-length:] for length in range(min(longest, len(data)), 0, -1))
+        held = next((end for end in ends if end in starts), b"") if chunk else b""
+        if len(data) > len(held):
+            yield data[: len(data) - len(held)]
+        if not chunk:
+            yield b""
 
 
 def _terminal_sinks() -> dict[int, Callable[[bytes], object]]:
