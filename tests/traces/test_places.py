@@ -3,7 +3,7 @@
 import pytest
 
 from leverbook import read_trace, summarize
-from leverbook.traces import breakdown, gpu_timeline, kernel_table, read_recording
+from leverbook.traces import Recording, breakdown, gpu_timeline, kernel_table, read_recording
 from leverbook.traces.summary import summarize_gpus
 from support.ops import Recorder
 from support.traces import judged_claims, launched, span, write
@@ -35,6 +35,15 @@ def test_backward_work_goes_to_its_forward_module(tmp_path, is_closure):
     row = kernel_table(recording).set_index("kernel").loc["gemm"]
     assert (row["op"], row["shape"], row["module"]) == ("aten::mm", "64×32, 32×16", "Mlp > Linear")
     assert 0 < row["efficiency"] < 1
+
+
+def test_work_with_no_launch_is_in_no_phase(tmp_path):
+    recorder = Recorder()
+    recorder.events.append(span("kernel", "gemm", 500, 500, tid=7, pid=0, correlation=1))
+    recorder.op("aten::mm", (64, 32), (32, 16))
+    recording = read_recording(recorder.write(tmp_path / "t.json"))
+    assert times(recording, "phase") == {"forward": 1, "(no recorded launch)": 0.5}
+    assert breakdown(Recording(), "module").empty
 
 
 @pytest.mark.slow

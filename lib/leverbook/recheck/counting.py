@@ -251,7 +251,8 @@ def _optimizer(op: Op) -> tuple[float, float]:
 
 
 def _compiled(op: Op) -> tuple[float, float]:
-    loops = prod([number for number in op.whole_numbers() if number > 0] or [np.inf])
+    sizes = [number for number in op.whole_numbers() if number > 0]
+    loops = prod(sizes) if sizes else np.inf
     touched = (t.numel() if t.numel() <= 8 * loops else loops for t in op.tensors)
     return 0, sum(count * _WIDTHS[t.word] for count, t in zip(touched, op.tensors, strict=True))
 

@@ -34,6 +34,7 @@ from leverbook.traces.ranks import (
 from leverbook.traces.recording import Recording, read_recording
 from leverbook.traces.replayed_job import ReplayedJob
 from leverbook.traces.replayed_rank import ReplayedRank
+from leverbook.traces.sites import NO_LAUNCH
 from leverbook.traces.step_graph import Change
 from leverbook.traces.step_tasks import Task
 from leverbook.traces.stragglers import Straggler, find_straggler, is_pipeline_bound, lateness_table
@@ -47,6 +48,7 @@ __all__ = [
     "IDLE_KINDS",
     "KINDS",
     "MATRIX_FAMILIES",
+    "NO_LAUNCH",
     "Change",
     "Intervals",
     "Recording",

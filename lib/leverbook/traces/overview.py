@@ -10,6 +10,7 @@ from leverbook.schema import suggest
 from leverbook.traces.activity import KINDS
 from leverbook.traces.recording import Recording
 from leverbook.traces.roofline import with_rates
+from leverbook.traces.sites import NO_LAUNCH
 from leverbook.traces.summary import Summary
 
 PLACES = ("phase", "annotation", "module")
@@ -88,12 +89,15 @@ def work_table(recording: Recording) -> pd.DataFrame:
 def breakdown(recording: Recording, key: str) -> pd.DataFrame:
     """Return the time of all work by `phase`, `annotation` or `module`, largest first.
 
-    `ms` is a mean over the ranks, for the whole trace. Work outside any has "" for its key.
+    `ms` is a mean over the ranks, for the whole trace. Work outside any has "" for its key,
+    and work whose launch was not recorded has `NO_LAUNCH`.
     """
     if key not in PLACES:
         raise InputError(f"Time cannot be broken down by '{key}'; {suggest(key, PLACES)}")
-    table = _averaged(recording, "work", [key], ["shared_ms", "launches"])
-    table = table.rename(columns={"shared_ms": "ms"})
+    work = _averaged(recording, "work", [key, "op"], ["shared_ms", "launches"])
+    places = work[key].mask(work["op"] == NO_LAUNCH, NO_LAUNCH)
+    table = work.groupby(places).agg(ms=("shared_ms", "sum"), launches=("launches", "sum"))
+    table = table.sort_values("ms", ascending=False).reset_index()
     return table.assign(share=table["ms"] / table["ms"].sum())
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from leverbook.reports.analysis.work_charts import bar_chart
 from leverbook.reports.display import say, show_chart, show_table
-from leverbook.traces import Recording, breakdown, kernel_table
+from leverbook.traces import NO_LAUNCH, Recording, breakdown, kernel_table
 
 _TIMES = {"ms": "ms", "share": ("Share", ".1%")}
 
@@ -18,15 +18,19 @@ def show_breakdowns(recording: Recording) -> dict[str, pd.DataFrame]:
     )
     if (phases["ms"] > 0).sum() > 1:
         show_chart(bar_chart(phases.rename(columns={"launches": "calls"}), "phase"))
-    if (modules["module"] != "").any():
+    if _has_names(modules["module"]):
         shown = modules.replace({"module": {"": "(outside any module)"}})
         show_table(shown, {"module": "Module"} | _TIMES, limit=10)
     elif len(modules) and recording.shown[0].source.profiler == "PyTorch":
         say("The trace names no modules. To see them, record it with `with_stack=True`.")
-    if (annotations["annotation"] != "").any():
+    if _has_names(annotations["annotation"]):
         shown = annotations.replace({"annotation": {"": "(outside any annotation)"}})
         show_table(shown, {"annotation": "Annotation"} | _TIMES, title="By annotation")
     return {"phases": phases, "annotations": annotations, "modules": modules}
+
+
+def _has_names(places: pd.Series) -> bool:
+    return not places.isin(["", NO_LAUNCH]).all()
 
 
 def show_kernels(recording: Recording) -> pd.DataFrame:
