@@ -4,6 +4,7 @@ import json
 
 from leverbook import diagnosis, recheck, traces
 from leverbook.files import plain
+from leverbook.parallel import Executor
 from leverbook.traces.synthetic import SyntheticJob, write_traces
 
 
@@ -28,6 +29,26 @@ def write(path, events, **header):
 def planted(folder, **job):
     write_traces(SyntheticJob(**job), folder)
     return folder
+
+
+def analyzed(source, verify=True, timed_step_s=None, **options):
+    """Return the result that the two notebooks would write, and the replay behind it."""
+    recording = traces.read_recording(source, executor=Executor("local", 1), **options)
+    matched = traces.match_collectives(recording)
+    what_if = diagnosis.WhatIf(recording, matched, timed_step_s)
+    claims = diagnosis.trace_claims(recording, matched, replay=False)
+    inputs = diagnosis.find_inputs(str(source), None)
+    result = plain(diagnosis.analysis_result(inputs, recording, claims, diagnosis.advise(what_if)))
+    if verify:
+        again = recheck.rederive(result["basis"], Executor("local", 1))
+        result["claims"] = [recheck.judge(claim, again, 0.01) for claim in result["claims"]]
+        result["advice"] = [recheck.judge_advice(one, again, 0.01) for one in result["advice"]]
+        result["diagnosis"] = diagnosis.diagnose_result(result)
+    return result, what_if
+
+
+def by_pattern(result):
+    return {entry["pattern"]: entry for entry in result["advice"]}
 
 
 def judged_claims(source, **options):

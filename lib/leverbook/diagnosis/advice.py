@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -54,7 +53,7 @@ class Advice:
     # How the recheck can measure the stake again, and the change as the replay takes it.
     stake: dict[str, Any] = field(repr=False)
     edit: Edit | None = field(repr=False)
-    # The titles of the changes without which this one saves little.
+    # The titles of the changes without which this one may save nothing.
     after: list[str] = field(default_factory=list)
     # True for start-up in a step that the step time leaves out.
     is_left_out: bool = False
@@ -72,8 +71,7 @@ def advise(what_if: WhatIf) -> list[Advice]:
     """Return the changes that are worth making, largest saving first."""
     job = what_if.job
     found: list[Advice] = []
-    feeding: list[Advice] = []
-    once_fed: WhatIf | None = None
+    pacing: Advice | None = None
     for rank in job.ranks:
         rank.explained[:], rank.explained_host = False, Intervals.covering([], [])
     for name, pattern in PATTERNS.items():
@@ -85,26 +83,24 @@ def advise(what_if: WhatIf) -> list[Advice]:
                 rank.explained_host |= match.explains_host
         # A step that was timed without the profiler has none of a recording's faults.
         if any(matches) and (pattern.side != "recording" or not what_if.is_timed):
-            advice = _priced(name, matches, job, what_if, once_fed, feeding)
-            found += filter(None, [advice])
-            if advice and advice.edit and pattern.side == "wait":
-                feeding, once_fed = [*feeding, advice], (once_fed or what_if).after([advice.edit])
+            found += filter(None, [advice := _priced(name, matches, job, what_if)])
+            pacing = advice if advice and any(m and m.sets_pace for m in matches) else pacing
+    for advice in found:
+        if pacing and advice is not pacing and advice.changes_job and advice.rank is None:
+            advice.after, advice.low_ms = [pacing.title], 0.0
     if job and not what_if.is_timed and not any(one.pattern == "cold_start" for one in found):
         found += filter(None, [_cold_first_step(what_if)])
     return sorted(found, key=lambda advice: -advice.saving_ms)
 
 
 def _priced(
-    name: str,
-    matches: list[Match | None],
-    job: ReplayedJob,
-    what_if: WhatIf,
-    once_fed: WhatIf | None = None,
-    feeding: Sequence[Advice] = (),
+    name: str, matches: list[Match | None], job: ReplayedJob, what_if: WhatIf
 ) -> Advice | None:
     pattern, limits = PATTERNS[name], what_if.limits
     step_ms = (what_if.step_ms or 0) if job is what_if.job else job.recorded_ms
     found = [(rank, match) for rank, match in zip(job.ranks, matches, strict=True) if match]
+    if max(rank.step_ms(m.at_most_ns) for rank, m in found) < limits.min_stake_share * step_ms:
+        return None
     stakes = [measure_stake(rank, match.stake) for rank, match in found]
     ceilings = np.minimum([ns for ns, _ in stakes], [match.at_most_ns for _, match in found])
     # Ranks keep step with each other, so the one that loses most sets the ceiling.
@@ -115,15 +111,15 @@ def _priced(
         return None
     edits = [[m.edits[i] if m else Change() for m in matches] for i in range(3)]
     if changes_job := pattern.side != "recording":
-        price = price_of(edits, pattern.side, match.is_steady, what_if, once_fed)
+        price = price_of(edits, pattern.side, match.is_steady, what_if)
     else:
         price = price_as_recorded(edits, job)
     saving = min(price.saving_ms, ceiling_ms)
     if saving < limits.min_saving_share * step_ms or saving <= 0:
         return None
     low = min(price.low_ms, (1 - _LEAST_SPREAD) * saving)
-    high = max(min(price.high_ms, ceiling_ms), (1 + _LEAST_SPREAD) * saving)
-    evidence, match = _evidence(rank, match), reworded_match(match, name, rank.trace.source)
+    high = min(max(price.high_ms, (1 + _LEAST_SPREAD) * saving), ceiling_ms)
+    evidence, match = _evidence(rank, match), reworded_match(match, name, rank)
     ops = evidence.groupby("op", sort=False)["ms"].sum().nlargest(OPS_NAMED).index
     return Advice(
         name,
@@ -135,7 +131,7 @@ def _priced(
         match.change,
         next(iter(match.levers), None),
         match.title,
-        match.finding,
+        f"{match.finding} {price.caveat}".rstrip(),
         match.snippet,
         list(match.levers),
         pattern.kind,
@@ -147,7 +143,6 @@ def _priced(
         evidence.head(EVIDENCE_ROWS).to_dict("records"),
         stake,
         edits[1] if changes_job else None,
-        [one.title for one in feeding if price.needs_feeding],
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from leverbook.traces import Recording, modelled_share, stacked
 
 MIN_MODELLED_SHARE = 0.5
@@ -23,13 +25,13 @@ def why_unknown(
     if not recording.has_gpu:
         return None if len(first.work) else "No op was recorded. Add `ProfilerActivity.CPU`."
     if (share := modelled_share(recording)) is None:
-        return "The trace holds no compute kernel. Record a step of the job's real work."
+        return "The trace holds no compute kernel."
     if share < min_modelled_share:
         return describe_coverage(recording)
     if not first.peak:
         return (
-            f"No peak is known for {first.device.name or 'this unnamed GPU'}, so no kernel could "
-            "be judged. Name it with `--gpu`, or set `peak_tflops` and `peak_tb_per_s`."
+            f"No peak is known for {first.device.name or 'this unnamed GPU'}, so slow kernels "
+            "cannot be found. Name it with `--gpu`, or set `peak_tflops` and `peak_tb_per_s`."
         )
     return None
 
@@ -48,7 +50,7 @@ def describe_coverage(recording: Recording) -> str:
     work = stacked(recording.shown, "work")
     rest = work[(work["kind"] == "compute") & (work["family"] == "")]
     op = str(rest.groupby("op")["kernel_ms"].sum().idxmax())
-    if "GraphLaunch" in op:
+    if re.search("GraphLaunch|^Graphed|^CompiledFunction|CUDAGraph", op):
         return (
             f"{covered} Much of the rest is replayed by a graph: put a trace of its capture, with "
             "shapes, in a folder named `capture_traces` beside this trace."

@@ -16,7 +16,7 @@ CLAIM_KINDS = {
     "dataloader": ClaimKind("Data loader", "waiting for the data loader"),
     "host_sync": ClaimKind("Blocking syncs", "blocking calls"),
     "host_dispatch": ClaimKind("Launch overhead", "launch overhead"),
-    "host_other": ClaimKind("Other host work", "host work outside PyTorch's ops"),
+    "host_other": ClaimKind("Other host work", "host work outside any op"),
     "transfer": ClaimKind("Copies", "copies"),
     "communication": ClaimKind("Communication", "communication"),
     "straggler": ClaimKind("Waiting for a rank", "waiting for other ranks"),

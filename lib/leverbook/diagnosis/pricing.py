@@ -15,30 +15,22 @@ from leverbook.diagnosis.patterns.profiler_overhead import metadata_ns
 from leverbook.diagnosis.what_if import Edit, WhatIf
 from leverbook.traces import ReplayedJob
 
-# A change is priced after others where it then saves this many times as much.
-_UNLOCKED_RATIO = 2
+_HIDDEN = "Most of the gain shows only without the profiler, which slows the host here."
+_INFLATED = "The profiler slows the host here; without it, the gain may be far smaller."
 
 
 class Price(NamedTuple):
     saving_ms: float
     low_ms: float
     high_ms: float
-    # True where the saving comes only once the GPU no longer starves.
-    needs_feeding: bool = False
+    # What the profiler does to the estimate, where it does much.
+    caveat: str = ""
 
 
-def price_of(
-    edits: Sequence[Edit], side: str, is_steady: bool, what_if: WhatIf, once_fed: WhatIf | None
-) -> Price:
-    """`once_fed` is the job without its slow loader and the like, if it has any."""
+def price_of(edits: Sequence[Edit], side: str, is_steady: bool, what_if: WhatIf) -> Price:
+    """Price a change to the job. `side` is its pattern's."""
     least, expected, most = edits
     savings = what_if.savings_ms(expected)
-    needs_feeding = False
-    # A starved GPU gains nothing from faster kernels until it is fed, and then it does.
-    if side == "gpu" and once_fed:
-        later = once_fed.savings_ms(expected)
-        if max(map(np.mean, later)) > _UNLOCKED_RATIO * max(map(np.mean, savings)):
-            what_if, savings, needs_feeding = once_fed, later, True
     means = [float(by_step.mean()) for by_step in savings]
     worse, better = int(np.argmin(means)), int(np.argmax(means))
     by_step = savings[better]
@@ -50,9 +42,10 @@ def price_of(
         return Price(0, 0, 0)
     error = by_step.std() / np.sqrt(len(by_step))
     low, high = what_if.savings_ms(least, worse)[0], what_if.savings_ms(most, better)[0]
-    return Price(
-        saving, min(low.mean(), saving - error), max(high.mean(), saving + error), needs_feeding
-    )
+    caveat = ""
+    if means[worse] < saving / 2 and side != "host":
+        caveat = _HIDDEN if better else _INFLATED
+    return Price(saving, min(low.mean(), saving - error), max(high.mean(), saving + error), caveat)
 
 
 def price_as_recorded(edits: Sequence[Edit], job: ReplayedJob) -> Price:

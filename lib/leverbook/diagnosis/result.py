@@ -35,7 +35,9 @@ def analysis_result(
     stakes = {entry.pattern: entry.stake for entry in advice}
     result = {
         "path": inputs.path,
+        "telemetry_source": inputs.telemetry,
         "is_sample": inputs.is_sample,
+        "profiler": recording.shown[0].source.profiler if recording.shown else None,
         "diagnosis": None,
         "withheld": recording.withheld,
         "why_unknown": why_unknown(recording, inputs.failure, min_modelled_share),

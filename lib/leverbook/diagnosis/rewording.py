@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from leverbook.diagnosis.claims import Claim
 from leverbook.diagnosis.patterns.match import Match
-from leverbook.traces import IDLE_KINDS, Source
+from leverbook.traces import ReplayedRank, Source
 
 GAPS_KEPT = (
     "The recording has no host calls, so the replay keeps the gaps between kernels as they were. "
@@ -74,6 +74,10 @@ _REMEDIES = {
         "Compute the products in 16 bits, or in TF32. Check that accuracy holds.",
         "Give the layers `dtype=jnp.bfloat16`. Check that accuracy holds.",
     ),
+    "tf32_matmul": _Remedy(
+        "Compute the products in bf16. Check that accuracy holds.",
+        "Give the layers `dtype=jnp.bfloat16`. Check that accuracy holds.",
+    ),
     "unfused_chain": _Remedy(
         "Fuse each chain into one kernel.",
         "Put these ops under one `jax.jit`, so that XLA fuses them.",
@@ -112,13 +116,15 @@ _START_LATER = {
     "Nsight Systems": "nsys profile --trace=cuda,nvtx --delay=30 COMMAND",
 }
 _ABOUT_STACKS = re.compile(r" [^.]*with_stack=[^.]*\.")
-_PYTORCH_WORDS = {"PyTorch's ops": "any op or launch", "`torch.compile` compiles": "XLA compiles"}
 
 
-def reworded_match(match: Match, pattern: str, source: Source) -> Match:
+def reworded_match(match: Match, pattern: str, rank: ReplayedRank) -> Match:
     """Return a pattern's match with a change that this job can make."""
+    source = rank.trace.source
     if source.profiler == "PyTorch":
-        return match
+        is_too_old = rank.is_before_pytorch_2 and "compile" in f"{match.change} {match.snippet}"
+        note = " Compiling needs PyTorch 2, and this trace is from PyTorch 1." * is_too_old
+        return replace(match, change=match.change + note)
     match = replace(match, change=_ABOUT_STACKS.sub("", match.change))
     if "launches" in source.lacks:
         match.finding += f" {GAPS_KEPT}"
@@ -129,7 +135,7 @@ def reworded_match(match: Match, pattern: str, source: Source) -> Match:
         match.snippet = None
     elif source.framework != "PyTorch" and pattern in _REMEDIES:
         match.change, match.snippet = _remedy(pattern, source)
-        match.finding, match.levers = _without_pytorch(match.finding), ()
+        match.finding, match.levers = match.finding.replace("`torch.compile`", "XLA"), ()
     return match
 
 
@@ -137,12 +143,12 @@ def reworded_claim(claim: Claim, source: Source) -> Claim:
     """Return a claim with a next step that this job can take."""
     if source.profiler == "PyTorch":
         return claim
-    if claim.kind in IDLE_KINDS and (remedy := source.lacks.get("launches")):
+    if remedy := claim.details.get("doubt"):
         return replace(claim, finding="The GPU sits idle.", next_step=remedy)
     next_step = _ABOUT_STACKS.sub("", claim.next_step)
     if source.framework != "PyTorch" and claim.kind in _PATTERN_OF:
         next_step = _remedy(_PATTERN_OF[claim.kind], source)[0]
-    return replace(claim, finding=_without_pytorch(claim.finding), next_step=next_step)
+    return replace(claim, next_step=next_step)
 
 
 def _remedy(pattern: str, source: Source) -> tuple[str, str | None]:
@@ -150,9 +156,3 @@ def _remedy(pattern: str, source: Source) -> tuple[str, str | None]:
     if source.framework == "JAX" and remedy.in_jax:
         return remedy.in_jax, remedy.snippet
     return remedy.anywhere, None
-
-
-def _without_pytorch(finding: str) -> str:
-    for words, plain in _PYTORCH_WORDS.items():
-        finding = finding.replace(words, plain)
-    return finding

@@ -18,7 +18,6 @@ from leverbook.traces import (
     find_straggler,
     idle_table,
     is_pipeline_bound,
-    lateness_table,
     launch_figures,
     path_table,
     roofline_table,
@@ -104,16 +103,11 @@ def _idle_claim(recording: Recording, kind: str, share: float, rows: pd.DataFram
     named = rows[(rows["op"] != "") | (rows["frame"] != "")].head(EVIDENCE_ROWS)
     evidence = [f"{row.ms:,.2f} ms in {_where(row.op, row.frame)}" for row in named.itertuples()]
     finding, next_step = wording.idle(kind, rows, launch_figures(recording), recording.has_gpu)
-    return Claim(
-        kind,
-        share,
-        finding,
-        next_step,
-        evidence or [f"{rows['ms'].sum():,.2f} ms outside any op or annotation"],
-        details={"doubt": doubt}
-        if (doubt := recording.judged[0].source.lacks.get("launches"))
-        else {},
-    )
+    # Without host calls, only a marked loader explains idle time.
+    doubt = kind != "dataloader" and recording.judged[0].source.lacks.get("launches")
+    evidence = evidence or [f"{rows['ms'].sum():,.2f} ms outside any op or annotation"]
+    details = {"doubt": doubt} if doubt else {}
+    return Claim(kind, share, finding, next_step, evidence, details=details)
 
 
 def _transfer_claim(recording: Recording, share: float) -> Claim:
@@ -163,17 +157,11 @@ def _straggler_claim(recording: Recording, matched: pd.DataFrame, share: float) 
         evidence = [f"{waited_ms:,.2f} ms of waiting a rank in sends and receives"]
         if late is None:
             return Claim("straggler", share, *wording.BUBBLES, evidence, details={"pipeline": True})
-    claim = Claim("straggler", share, *wording.straggler(recording, late)[1:], evidence)
-    if late is None and max(len(summary.steps) for summary in recording.judged) < 2:
-        latest = lateness_table(recording, matched).iloc[0]
-        claim.finding = (
-            f"Rank {latest['rank']} is late most, and causes {latest['blame']:.0%} of the waiting. "
-            "In a single step it may only have started late: record several to tell."
-        )
+    claim = Claim("straggler", share, *wording.straggler(recording, matched, late)[1:], evidence)
     if late:
         claim.rank, claim.host = late.rank, late.host
         claim.details = {"doing": late.kind, "whole_host": late.whole_host}
-        claim.details |= {"companions": late.late_with, "pipeline": late.is_stage}
+        claim.details |= {"companions": late.late_with, "pipeline": late.in_pipeline}
     return claim
 
 

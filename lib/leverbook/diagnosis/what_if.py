@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -44,7 +43,6 @@ class WhatIf:
         # The steps without a change, by how many times the profiler's estimated cost is taken off.
         self._before_ms = {0.0: self.unchanged_ms}
         self._scale = 1.0
-        self._made: list[Edit] = []
         if not job:
             return
         step_s = timed_step_s if self.is_timed else recording.step_time_s if job.has_steps else None
@@ -68,19 +66,9 @@ class WhatIf:
         """
         bases = list(self._before_ms.items())
         return [
-            (before - self.job.step_ms(self._unprofiled(factor), *self._made, edit)) * self._scale
+            (before - self.job.step_ms(self._unprofiled(factor), edit)) * self._scale
             for factor, before in (bases if only is None else [bases[only]])
         ]
-
-    def after(self, edits: Sequence[Edit]) -> WhatIf:
-        """Return the same job with some edits made, to ask what more a change would save."""
-        job, later = self.job, copy(self)
-        later._made = [*self._made, *edits]
-        later._before_ms = {
-            factor: job.step_ms(self._unprofiled(factor), *later._made)
-            for factor in self._before_ms
-        }
-        return later
 
     def kernels_faster(self, names: str, times: float) -> Edit | None:
         """Speed up the compute kernels whose name, op, category or module matches a regex."""
@@ -113,6 +101,10 @@ class WhatIf:
             ),
             lambda rank: rank.graph.call >= 0 if rank.has_gpu else rank.is_compute,
         )
+
+    def even_ranks(self) -> Edit | None:
+        """Share the compute evenly among the ranks, the steps and the micro-batches."""
+        return [Change(kept) for kept in self.job.even_work] if len(self.job.ranks) > 1 else None
 
     def together(self, edits: Iterable[Edit | None]) -> Edit | None:
         """Apply several edits at once. Their savings seldom add up."""

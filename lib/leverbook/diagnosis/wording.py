@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from leverbook.telemetry import listing
-from leverbook.traces import Recording, Straggler
+from leverbook.traces import Recording, Straggler, lateness_table
 
 BUBBLES = (
     "Pipeline stages wait while the pipeline fills and drains; none is slower than the others.",
@@ -21,6 +21,15 @@ _DOING = {
     "host_dispatch": "inside ops and launches",
     "host_other": "in other host work",
 }
+
+
+def ms(value: float) -> str:
+    """Write a time with about three significant digits."""
+    if value >= 10_000:
+        return f"{value / 1e3:,.1f} s"
+    if 0 < value < 0.1:
+        return f"{value * 1e3:.2g} µs"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} ms"
 
 
 def idle(
@@ -57,7 +66,7 @@ def idle(
     )
     subject = "The GPU sits idle while the host runs" if has_gpu else "The loop spends time in"
     return (
-        f"{subject} code outside PyTorch's ops{place}.",
+        f"{subject} code outside any op{place}.",
         "Move logging, checkpoints and per-step Python off the hot path. "
         + (
             "Recording Python stacks inflates this share, so confirm it with with_stack=False."
@@ -114,29 +123,31 @@ def communication(collective: str, is_alone: bool, has_gpu: bool) -> str:
     return f"{remedy} If the bus bandwidth is low, see which transport NCCL_DEBUG=INFO reports."
 
 
-def straggler(recording: Recording, late: Straggler | None) -> tuple[str, str, str]:
+def straggler(
+    recording: Recording, matched: pd.DataFrame, late: Straggler | None
+) -> tuple[str, str, str]:
     """Return a title, the finding and the change, for ranks that wait for each other."""
     if late is None:
+        finding = "Ranks wait for each other in collectives, but none is late step after step."
+        if max(len(summary.steps) for summary in recording.judged) < 2:
+            latest = lateness_table(recording, matched).iloc[0]
+            finding = (
+                f"Rank {latest['rank']} is late most, and causes {latest['blame']:.0%} of the "
+                "waiting. In a single step it may only have started late: record several to tell."
+            )
         return (
             "Even out the ranks' work",
-            "Ranks wait for each other in collectives, but none is late step after step.",
+            finding,
             "Give every rank the same work in each step (sort or pack samples by size), "
             "and bind each to its own cores.",
         )
     who = f"Rank {late.rank}" + (f" on {late.host}" if late.host else "")
     steps = recording.rank(late.rank).steps
     period = " a step" * bool(len(steps)) + " on average" * bool(late.only_in_steps)
-    excess = f"spends {late.extra_ms:,.1f} ms{period} more than the others {_DOING[late.kind]}"
+    excess = f"spends {ms(late.extra_ms)}{period} more than the others {_DOING[late.kind]}"
     excess += f" ({late.place})." if late.place else "."
     if late.is_stage:
-        return (
-            "Rebalance the pipeline's stages",
-            f"{who} is the slow stage of the pipeline: it {excess} The other stages wait for it.",
-            "Move layers from that stage to the others; the last one also computes the loss. In "
-            "Megatron-LM, set `--decoder-last-pipeline-num-layers` or its `first` twin."
-            if late.kind == "compute"
-            else _for_a_late_rank(late.kind),
-        )
+        return _slow_stage(late, who, excess)
     if late.whole_host:
         who = f"Host {late.host}, and rank {late.rank} most,"
     when = f" in steps {listing(list(map(str, late.only_in_steps)), 6)}" * bool(late.only_in_steps)
@@ -144,11 +155,29 @@ def straggler(recording: Recording, late: Straggler | None) -> tuple[str, str, s
     if late.late_with:
         names = listing([str(rank) for rank in sorted((late.rank, *late.late_with))], 8)
         charge = f"Ranks {names} are late{when}: they cause {late.blame:.0%} of the waiting. {who}"
+    if late.twins:
+        charge = f"{who} is slower than the other ranks of its pipeline stage: it"
     change = _for_a_late_rank(late.kind)
     if len(steps) < 2:
         change = f"Record several steps first: in one, a rank may only have started late. {change}"
     subject = f"host {late.host}" if late.whole_host else f"rank {late.rank}"
     return f"Stop {subject} from holding up the others", f"{charge} {excess}", change
+
+
+def _slow_stage(late: Straggler, who: str, excess: str) -> tuple[str, str, str]:
+    title = "Rebalance the pipeline's stages"
+    finding = f"{who} is in the pipeline's slow stage: it {excess} The other stages wait for it."
+    change = (
+        "Move layers from that stage to the others; the last one also computes the loss. In "
+        "Megatron-LM, set `--decoder-last-pipeline-num-layers` or its `first` twin."
+        if late.kind == "compute"
+        else _for_a_late_rank(late.kind)
+    )
+    if late.is_uneven:
+        title = "Even out the ranks' work, and rebalance the stages"
+        finding += " The stage's ranks also have unequal work in each step."
+        change = f"Pack sequences so that all micro-batches cost the same. {change}"
+    return title, finding, change
 
 
 def _for_a_late_rank(doing: str) -> str:
@@ -177,4 +206,5 @@ def roofline(side: str, family: str, dtype: str) -> str:
         "gemm": "Tune the products (PYTORCH_TUNABLEOP_ENABLED=1, or torch.compile with "
         '"max-autotune"), and pad their sizes to multiples of 64.',
         "convolution": "Set torch.backends.cudnn.benchmark=True and try the channels_last layout.",
-    }.get(family, "Try another attention back end, and a head size of 64 or 128.")
+        "attention": "Try another attention back end, and a head size of 64 or 128.",
+    }.get(family, "Tune this kernel for these shapes, or try another library's.")

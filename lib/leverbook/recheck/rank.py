@@ -171,6 +171,9 @@ def _loading(events: Events, steps: np.ndarray) -> Spans:
 def _drained(events: Events, gpu: np.ndarray, launch: np.ndarray, feeders: np.ndarray) -> Spans:
     """Each blocking call, and after it as much of the gap as the call spent waiting on the GPU."""
     busy = Sweep({"gpu": events.spans(gpu)})
+    # A clock of whole microseconds gives some copies no length, and those end no gap.
+    lasting = gpu[events.end[gpu] > events.start[gpu]]
+    gpu = lasting if len(lasting) else gpu
     origin = busy.edges[0]
     worked = np.append(0, np.cumsum(busy.lengths * busy.open["gpu"]))
     starts = np.sort(events.start[gpu])

@@ -24,6 +24,8 @@ class Rederived:
     caused_ns: Counter[int] = field(default_factory=Counter)
     # Why there are no shares, if there are none.
     obstacle: str = "There is no trace to derive it from."
+    # The share of its time that each rank waited.
+    waiting: dict[int, float] = field(default_factory=dict)
     # The time at stake in each pattern.
     stakes_ms: dict[str, float] = field(default_factory=dict)
     # The share of the modelled ops that the recheck cannot count, by family.
@@ -45,22 +47,22 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
         ranks |= figures
     waits, caused = find_waiting({rank: figures.collectives for rank, figures in ranks.items()})
     totals: dict[str, float] = {}
-    stakes_ms = {}
+    stakes_ms, waiting = {}, {}
     for rank, figures in ranks.items():
         sweep = Sweep({"waiting": waits[rank], "exposed": figures.exposed_comm})
         is_waiting = sweep.open["waiting"] & sweep.open["exposed"]
         for name, parts in figures.stakes.items():
             stakes_ms[name] = total_ms(basis["stakes"][name], parts, sweep.spans(is_waiting))
-        waiting = sweep.total(is_waiting) / figures.window_ns
-        shares = figures.shares | {"straggler": waiting}
-        shares["communication"] -= waiting
+        waiting[rank] = sweep.total(is_waiting) / figures.window_ns
+        shares = figures.shares | {"straggler": waiting[rank]}
+        shares["communication"] -= waiting[rank]
         for kind, share in shares.items():
             totals[kind] = totals.get(kind, 0) + share / len(ranks)
     uncounted: dict[str, float] = {}
     for figures in ranks.values():
         for family, share in figures.uncounted.items():
             uncounted[family] = uncounted.get(family, 0) + share / len(ranks)
-    return Rederived(totals, caused, stakes_ms=stakes_ms, uncounted=uncounted)
+    return Rederived(totals, caused, waiting=waiting, stakes_ms=stakes_ms, uncounted=uncounted)
 
 
 def _recheck_file(
@@ -95,8 +97,13 @@ def judge(claim: Mapping[str, Any], again: Rederived, tolerance: float) -> dict[
     if doubt := claim.get("details", {}).get("doubt"):
         return verdict("inconclusive", doubt)
     if claim["kind"] == "straggler" and claim.get("rank") is not None:
-        latest, most = (again.caused_ns.most_common(1) or [(-1, 0)])[0]
-        if again.caused_ns[claim["rank"]] < 0.9 * most:
+        blame: Mapping[int, float] = again.caused_ns
+        if claim.get("details", {}).get("pipeline"):
+            # In a pipeline every rank waits, and the one that sets the pace waits least.
+            longest = max(again.waiting.values())
+            blame = {rank: longest - waited for rank, waited in again.waiting.items()}
+        latest = max(blame, key=blame.__getitem__, default=-1)
+        if blame.get(claim["rank"], 0) < 0.9 * blame.get(latest, 0):
             return verdict("refuted", f"The raw traces make rank {latest} the late one.")
     return verdict("verified", f"The raw traces give {share:.1%}.")
 

@@ -103,11 +103,6 @@ def find_waiting(by_rank: Mapping[int, list[Collective]]) -> tuple[dict[int, Spa
             caused.update(dict.fromkeys(late, waited // len(late)))
     bubbles = {rank: _pipeline_waits(collectives) for rank, collectives in by_rank.items()}
     if sum(map(bool, bubbles.values())) > 1:
-        in_collectives = sum(end - start for spans in waits.values() for start, end in spans)
-        in_pipeline = sum(end - start for spans in bubbles.values() for start, end in spans)
         waits = {rank: spans + bubbles[rank] for rank, spans in waits.items()}
-        if in_pipeline > in_collectives:
-            waited_by = {r: sum(end - start for start, end in spans) for r, spans in waits.items()}
-            caused = Counter({r: max(waited_by.values()) - ns for r, ns in waited_by.items()})
     tables = {rank: np.array(pairs, np.int64).reshape(-1, 2) for rank, pairs in waits.items()}
     return {rank: (table[:, 0], table[:, 1]) for rank, table in tables.items()}, caused

@@ -12,7 +12,7 @@ from leverbook.traces.intervals import bounds
 from leverbook.traces.model import NS_PER_MS
 from leverbook.traces.step_graph import Change, StepGraph
 
-MAX_REPLAYED_STEPS = 12
+MAX_REPLAYED_STEPS = 256
 # Further steps are replayed only while the graph stays this small.
 MAX_REPLAYED_EVENTS = 24_000
 # A smaller shift in the host's lead, as a share of the window, is not worth a second lap.
@@ -20,7 +20,7 @@ _NOTABLE_LEAD = 0.003
 
 
 def steady_run(steps: pd.DataFrame, usable: np.ndarray, events_a_step: float) -> np.ndarray:
-    """Return the positions of the steps to replay: the middle of the longest unbroken run."""
+    """Return the steps to replay: the most typical stretch of the longest unbroken run."""
     start, end = bounds(steps)
     follows = np.append(False, usable[:-1] & (start[1:] - end[:-1] <= (end - start)[1:] / 10))
     run = np.cumsum(~follows)
@@ -28,7 +28,9 @@ def steady_run(steps: pd.DataFrame, usable: np.ndarray, events_a_step: float) ->
         return np.flatnonzero(usable)
     positions = np.flatnonzero(usable & (run == np.bincount(run[usable]).argmax()))
     count = int(np.clip(MAX_REPLAYED_EVENTS // max(events_a_step, 1), 1, MAX_REPLAYED_STEPS))
-    return positions[max(len(positions) - count, 0) // 2 :][:count]
+    lengths = (end - start)[positions]
+    means = np.lib.stride_tricks.sliding_window_view(lengths, min(count, len(lengths))).mean(axis=1)
+    return positions[np.abs(means - (end - start)[usable].mean()).argmin() :][:count]
 
 
 class Replay:

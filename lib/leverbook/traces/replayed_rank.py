@@ -22,6 +22,12 @@ _PLACES_ASKED = 400
 _TELLING_NOTES = (
     r"^(?!ProfilerStep#|leverbook::|enumerate\(|nccl:|gloo:|## Call Compiled|DistributedDataP)"
 )
+_WRAPPERS = (
+    r"^(?!aten::)|^aten::(matmul|linear|(_safe_)?softmax|_to_copy|transpose|layer_norm|batch_norm"
+    r"|_?convolution|conv\dd|dropout|_?scaled_dot_product_attention(_math)?)$"
+)
+# A place that holds less of the time than this is one of several.
+_CHIEF_PLACE_SHARE = 0.4
 _NO_INPUTS = Inputs(b"[]\0[]\0[]")
 
 
@@ -45,6 +51,8 @@ class ReplayedRank:
         # Kernels and host time that a more specific pattern has already explained.
         self.explained = np.zeros(len(graph), bool)
         self.explained_host = Intervals.covering([], [])
+        self._columns: dict[str, np.ndarray] = {}
+        self._texts: dict[str, tuple[np.ndarray, list[str]]] = {}
 
         tasks = np.flatnonzero(self.is_communication)
         times = pd.DataFrame({"start_ns": graph.start[tasks], "end_ns": graph.end[tasks]})
@@ -68,17 +76,50 @@ class ReplayedRank:
     def trains(self) -> bool:
         return bool(named(self.trace.ops, "Backward").any() or self.notes(r"^Optimizer\.").total)
 
+    @cached_property
+    def is_before_pytorch_2(self) -> bool:
+        """Traces name no version, but these marks were gone before 2.0."""
+        split_backward = named(self.trace.ops, "^aten::cudnn_convolution_backward").any()
+        return bool(split_backward or any(self.trace.stacks))
+
+    @property
+    def lacks_stacks(self) -> bool:
+        """Whether PyTorch's profiler made the trace without Python stacks."""
+        trace = self.trace
+        return trace.source.profiler == "PyTorch" and not (len(trace.frames) or any(trace.stacks))
+
+    @cached_property
+    def serves(self) -> bool:
+        """Whether this is an inference server, which is tuned by flags and not in code."""
+        return bool(named(self.trace.ops, "^(vllm|sglang|sgl_kernel)::").any())
+
+    @cached_property
+    def has_op(self) -> np.ndarray:
+        """Mark the tasks whose op is known: not a bare launch, nor a graph without its capture."""
+        if not self.has_gpu:
+            return self.group >= 0
+        is_bare = self.called("Graph") | ~self.matches("op", "::|^triton")
+        return ~is_bare | (self.column("shape") != "")
+
+    @cached_property
+    def is_leaf(self) -> np.ndarray:
+        """Without a GPU, mark the pieces of ops that work, and do not only wrap or view."""
+        return ~self.matches("category", "^Other$") & ~self.matches("op", _WRAPPERS)
+
     def column(self, name: str, absent: Any = "") -> np.ndarray:
         """Return a column of the work table for each task."""
-        values = self.work[name].to_numpy(object if isinstance(absent, str) else float)
-        return np.append(values, absent)[self.group]
+        if name not in self._columns:
+            values = self.work[name].to_numpy(object if isinstance(absent, str) else float)
+            self._columns[name] = np.append(values, absent)[self.group]
+        return self._columns[name]
 
     def matches(self, name: str, pattern: str) -> np.ndarray:
         """Mark the tasks whose op, kernel, category or other text holds a match of `pattern`."""
-        codes, texts = pd.factorize(self.work[name])
-        search = re.compile(pattern).search
-        found = np.array([search(text) is not None for text in texts] + [False])
-        return np.append(found[codes], False)[self.group]
+        if name not in self._texts:
+            codes, texts = pd.factorize(self.work[name])
+            self._texts[name] = np.append(codes, -1)[self.group], texts.tolist()
+        (codes, texts), search = self._texts[name], re.compile(pattern).search
+        return np.array([search(text) is not None for text in texts] + [False])[codes]
 
     def inputs(self, task: int) -> Inputs:
         index = self._inputs[self.group[task]]
@@ -90,8 +131,7 @@ class ReplayedRank:
 
     def same_call(self, tasks: np.ndarray) -> np.ndarray:
         """Mark the tasks, and the other kernels of the op calls that launched them."""
-        has_op = self.matches("op", "::|^triton")
-        return tasks | has_op & np.isin(self.op_call, self.op_call[tasks & has_op])
+        return tasks | self.has_op & np.isin(self.op_call, self.op_call[tasks & self.has_op])
 
     @cached_property
     def runs_alone(self) -> np.ndarray:
@@ -153,6 +193,17 @@ class ReplayedRank:
             chosen |= is_kind(self._activity, kind)
         return Intervals.of(self._activity, chosen)
 
+    @cached_property
+    def own_ns(self) -> np.ndarray:
+        """Each task's own work, its wait for the loader, and the host's other time: three rows."""
+        graph = self.graph
+        loading = graph.host_time_in(self.loader)
+        return np.array([graph.length * ~self.is_communication, loading, graph.gap - loading])
+
+    @cached_property
+    def own_ns_by_step(self) -> np.ndarray:
+        return np.array([np.bincount(self.graph.step, part, self.steps) for part in self.own_ns])
+
     def step_ms(self, total_ns: float) -> float:
         """Turn a total over the window into milliseconds a step."""
         return float(total_ns) / self.steps / NS_PER_MS
@@ -173,14 +224,16 @@ class ReplayedRank:
         totals = table[table["launches"] > 0].groupby(keys, sort=False).sum() / self.steps
         return totals.sort_values("ms", ascending=False, kind="stable").reset_index()
 
-    def place_of(self, tasks: np.ndarray) -> str | None:
-        """Name the module and the user's line that issued most of the tasks' time."""
+    def place_of(self, tasks: np.ndarray, weight: np.ndarray | None = None) -> str | None:
+        """Name the module and the user's line that issued most of the tasks' time, or weight."""
         graph = self.graph
-        weight = np.where(graph.is_wait, graph.end - graph.issue, graph.length)
+        if weight is None:
+            weight = np.where(graph.is_wait, graph.end - graph.issue, graph.length)
         chosen = np.flatnonzero(tasks)
         # Backward ops have no Python line of their own.
         forward = chosen[self.column("phase")[chosen] != "backward"]
-        chosen = forward if len(forward) else chosen
+        if weight[forward].sum() >= weight[chosen].sum() / 5:
+            chosen = forward
         chosen = chosen[np.argsort(-weight[chosen], kind="stable")[:_PLACES_ASKED]]
         if self.has_gpu:
             chosen = chosen[graph.call[chosen] >= 0]
@@ -220,8 +273,12 @@ class ReplayedRank:
             line = "" if re.search(NOT_USERS, frame) else frame.rpartition("-packages/")[2]
             parts = [module or ("" if line else label.removeprefix("nn.Module: ")), line]
             totals[" at ".join(filter(None, parts))] += weight
+        whole = totals.total()
         del totals[""]
-        return max(totals, key=totals.__getitem__, default=None)
+        if not totals:
+            return None
+        place, weight = totals.most_common(1)[0]
+        return place if weight >= _CHIEF_PLACE_SHARE * whole else f"{place}, among other places"
 
     def outer_ops(self, tasks: np.ndarray, pattern: str) -> Intervals:
         """Return the calls of ops with such a name that issued any of the tasks."""

@@ -23,6 +23,8 @@ from leverbook.traces.steps import gpu_step_index, host_steps
 # CUDA blocks a launch at about 1,024 pending events a stream.
 FULL_QUEUE_EVENTS = 900
 _SLOW_LAUNCH_NS = 20_000
+# Large arguments, or another driver, fill the queue sooner. Launches then keep taking this long.
+_DEEP_QUEUE_EVENTS, _BLOCKED_LAUNCH_NS = 100, 200_000
 # A host that keeps resuming this close to the end of the GPU's work was polling for it.
 POLLING_SLACK_NS, _MIN_POLLING_NS, _MIN_POLLS = 200_000, 500_000, 3
 # Without a GPU, shorter pieces of an op count as the host's overhead.
@@ -161,7 +163,10 @@ def _held_launches(trace: Trace, rows: np.ndarray) -> np.ndarray:
         pending[mine] = np.searchsorted(starts, start[rows[mine]]) - np.searchsorted(
             starts, call_start[launch[rows[mine]]]
         )
-    return launch[rows[pending >= FULL_QUEUE_EVENTS]]
+    is_long = (call_end - call_start)[launch[rows]] > _BLOCKED_LAUNCH_NS
+    is_held = is_long & (pending >= _DEEP_QUEUE_EVENTS)
+    is_held &= is_held.sum() >= _MIN_POLLS
+    return launch[rows[is_held | (pending >= FULL_QUEUE_EVENTS)]]
 
 
 def _polling(

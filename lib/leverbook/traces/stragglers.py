@@ -22,6 +22,8 @@ MIN_BAD_STEPS, BAD_STEP_FACTOR = 3, 5
 LATE_TOGETHER = 0.1
 # A pipeline stage is slow when it works this many times as long as the median of the others.
 SLOW_STAGE_RATIO = 1.1
+# One rank of a stage is slow by itself when it works this many times as long as the stage's median.
+SLOW_WORKER_RATIO = 1.2
 
 
 def lateness_table(recording: Recording, matched: pd.DataFrame) -> pd.DataFrame:
@@ -91,6 +93,14 @@ class Straggler:
     place: str
     # True for a pipeline stage that has more work than the others.
     is_stage: bool = False
+    # In a pipeline, the ranks that run the same stage as `rank`.
+    twins: tuple[int, ...] = ()
+    # True where those ranks also take turns to be the slowest, as with uneven sequences.
+    is_uneven: bool = False
+
+    @property
+    def in_pipeline(self) -> bool:
+        return self.is_stage or bool(self.twins)
 
     # The released names of `late_with` and `place`.
     companions = property(lambda self: self.late_with)
@@ -102,8 +112,10 @@ def find_straggler(recording: Recording, matched: pd.DataFrame) -> Straggler | N
     late = lateness_table(recording, matched)
     if late.empty or late["waiting_share"].mean() < MIN_STRAGGLER_SHARE:
         return None
+    if matched["in_pipeline"].any() and (slow := _slow_in_pipeline(recording, matched, late)):
+        return slow
     if is_pipeline_bound(matched):
-        return _slow_stage(recording, late)
+        return None
     last = _last_arrivals(matched)
     caused = last.groupby(["step", "rank"])["caused_ns"].sum().unstack(fill_value=0)
     bad_steps = _bad_steps(caused.sum(axis=1))
@@ -127,19 +139,56 @@ def find_straggler(recording: Recording, matched: pd.DataFrame) -> Straggler | N
     return None
 
 
-def _slow_stage(recording: Recording, late: pd.DataFrame) -> Straggler | None:
-    working = 1 - late.set_index("rank")["waiting_share"]
-    rank = int(late["rank"].iloc[0])
+def _slow_in_pipeline(
+    recording: Recording, matched: pd.DataFrame, late: pd.DataFrame
+) -> Straggler | None:
+    """A rank that is slow beside the rest of its stage is a slow worker. Else the stage is long."""
+    table = late.set_index("rank")
+    working = 1 - table["waiting_share"]
+    rank = int(working.idxmax())
+    twins = _same_stage(matched, rank) & set(working.index) - {rank}
+    is_worker = bool(twins) and working[rank] >= SLOW_WORKER_RATIO * working[list(twins)].median()
     is_slow = working * SLOW_STAGE_RATIO**0.5 >= working[rank]
+    if not is_worker:
+        is_slow |= working.index.isin(twins)
     if (
         2 * is_slow.sum() > len(late)
-        or working[rank] < SLOW_STAGE_RATIO * working[~is_slow].median()
+        or working[is_slow].median() < SLOW_STAGE_RATIO * working[~is_slow].median()
     ):
         return None
-    slow = sorted(set(working.index[is_slow]) - {rank})
-    blame = float(late["blame"][is_slow.to_numpy()].sum())
-    doing = _doing(recording, rank, set(working.index[~is_slow]))
-    return Straggler(rank, recording.rank(rank).host, False, tuple(slow), blame, (), *doing, True)
+    slow = set(working.index[is_slow])
+    peers = twins - slow if is_worker else set(table.index) - slow
+    doing = _doing(recording, rank, peers)
+    return Straggler(
+        rank,
+        recording.rank(rank).host,
+        False,
+        tuple(sorted(slow - {rank})),
+        float(table["blame"][is_slow].sum()),
+        (),
+        *doing,
+        is_stage=not is_worker,
+        twins=tuple(sorted(twins)),
+        is_uneven=not is_worker and _is_uneven(recording, twins | {rank}),
+    )
+
+
+def _same_stage(matched: pd.DataFrame, rank: int) -> set[int]:
+    """Return the members of the rank's groups that have no two members in one pipeline."""
+    pipeline_of = matched[matched["in_pipeline"]].groupby("rank")["group"].first()
+    members = matched[matched["match"] >= 0].groupby("group")["rank"].unique()
+    return {
+        int(member)
+        for ranks in members
+        if rank in ranks and pipeline_of.reindex(ranks).is_unique
+        for member in ranks
+    }
+
+
+def _is_uneven(recording: Recording, ranks: set[int]) -> bool:
+    steps = stacked([recording.rank(rank) for rank in sorted(ranks)], "steps")
+    compute = steps.groupby("step")["compute"]
+    return bool((compute.max() / compute.mean()).median() >= SLOW_STAGE_RATIO)
 
 
 def _bad_steps(waiting_ns: pd.Series) -> tuple[int, ...]:

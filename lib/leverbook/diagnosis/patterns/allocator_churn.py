@@ -11,9 +11,8 @@ from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
     Stake,
-    a_step,
-    count,
-    per_step,
+    counted,
+    spent,
     without_host_time,
 )
 from leverbook.traces import Change, Intervals, ReplayedJob, ReplayedRank, bounds, named
@@ -38,20 +37,20 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         )
         title, cause = "Turn the caching allocator back on", "every tensor goes to the driver"
         change = f"Unset `{variables.replace(' ', '` and `')}`, and use no custom allocator."
-        snippet, levers = f"unset {variables}", []
+        snippet, levers = f"unset {variables}", ["caching_allocator"]
     else:
         title, cause = "Stop freeing device memory", "the allocator's cache is emptied and refilled"
         change = (
             "Remove `torch.cuda.empty_cache()` from the loop. If there is none, memory is full: "
             "use `expandable_segments`, or a smaller batch."
         )
-        snippet = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-        levers = ["keep_cache", "expandable_segments"]
+        snippet = f"export PYTORCH_{api.upper()}_ALLOC_CONF=expandable_segments:True"
+        levers = ["no_empty_cache", "expandable_segments"]
     dropped = Change(dropped=rank.called(CALLS))
     return Match(
         title,
-        f"The GPU sits idle for {a_step(rank, (time & rank.idle).total)} in `{api}Free` and "
-        f"`{api}Malloc`, with {count(rank, frees)} frees{per_step(rank)}: {cause}.",
+        f"The GPU sits idle for {spent(rank, (time & rank.idle).total)} in `{api}Free` and "
+        f"`{api}Malloc`, with {counted(rank, frees, 'free')}: {cause}.",
         change,
         Stake(inside=CALLS),
         [edit + dropped for edit in without_host_time(rank, time, 0.8, 1.0, 1.0)],

@@ -6,13 +6,16 @@ that opens or ends a recording, nor `.item()` on a CPU tensor, which makes no ca
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
 
-from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, count, per_step, spent
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, how_often, spent
 from leverbook.traces import Change, ReplayedJob, ReplayedRank, Task, bounds, names_at
 
 _READING_OPS = r"^aten::(item|is_nonzero|_local_scalar_dense|to|_to_copy|copy_)$"
+_SIZED_BY_DATA = r"nonzero|masked_select|unique|index|repeat_interleave|bincount|where"
 # A value that stays on the GPU still takes a launch to be used.
 _LAUNCH_NS = 6_000
 
@@ -38,18 +41,16 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     names = np.where(op >= 0, names_at(trace.ops, op), names_at(trace.calls, graph.call[tasks]))
     names[names == "aten::_local_scalar_dense"] = "aten::item"
     by_op = pd.Series(idle_ns).groupby(names).sum().sort_values(ascending=False)
+    is_chief = names == by_op.index[0]
     worst = np.zeros(len(graph), bool)
-    worst[
-        tasks[(names == by_op.index[0]) & (idle_ns >= idle_ns[names == by_op.index[0]].mean())]
-    ] = True
+    worst[tasks[is_chief & (idle_ns >= np.median(idle_ns[is_chief]))]] = True
     change, snippet = _remedy(rank, str(by_op.index[0]), worst, copies)
     calls = len(reading.start) + (syncs & ~rank.issued_in(reading)).sum()
+    lost_ns = (rank.time_in("host_sync") | reading & rank.idle).total
     return Match(
         "Stop waiting for the GPU",
-        f"The host waits for the GPU {count(rank, calls)} times{per_step(rank)}, chiefly in "
-        f"`{by_op.index[0]}`, which leaves the GPU idle for {spent(rank, idle_ns.sum())}.".replace(
-            " 1 times", " once"
-        ),
+        f"The host waits for the GPU {how_often(rank, calls)}, chiefly in `{by_op.index[0]}`, "
+        f"which leaves the GPU idle for {spent(rank, lost_ns)}.",
         change,
         Stake(kinds=("host_sync",), inside=_READING_OPS),
         [
@@ -63,7 +64,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         snippet,
         ops=by_op.index[:4].tolist(),
         where=rank.place_of(worst),
-        at_most_ns=(rank.time_in("host_sync") | reading & rank.idle).total,
+        at_most_ns=lost_ns,
     )
 
 
@@ -82,6 +83,12 @@ def _remedy(
             "Create small tensors on the GPU once, outside the loop, and copy the rest from pinned "
             "memory with `non_blocking=True`.",
             "x = x.pin_memory().to(device, non_blocking=True)",
+        )
+    if not re.search(_SIZED_BY_DATA, op) and op not in ("aten::item", "aten::copy_"):
+        return (
+            f"`{op}` reads a value back from the GPU. Call it less often, or use a form that does "
+            'not. `torch.cuda.set_sync_debug_mode("warn")` shows each such line.',
+            None,
         )
     if op in ("aten::item", "aten::copy_"):
         return (

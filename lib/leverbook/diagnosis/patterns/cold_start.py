@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, ms, without_host_time
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, without_host_time
+from leverbook.diagnosis.wording import ms
 from leverbook.traces import (
     IDLE_KINDS,
     Change,

@@ -23,12 +23,16 @@ _REMEDIES = {
     "send_recv": "Overlap the sends and receives with compute, or keep the peers on one node.",
 }
 _TENSOR_PARALLEL = (
-    "Each of these sums feeds the next layer, so use fewer tensor-parallel ranks and keep them "
+    "Each of these feeds the next layer, so use fewer tensor-parallel ranks and keep them "
     "within a node, or overlap them with sequence parallelism."
 )
-_GRADIENTS = (
-    "Reduce the gradients in bf16, or accumulate them over several batches under `no_sync()`. A "
-    "smaller `bucket_cap_mb` starts the overlap earlier."
+_UNNAMED = (
+    "Run them beside compute (`async_op=True`), send 16-bit values, or do more work between them "
+    "with a larger batch. `NCCL_DEBUG=INFO` shows whether the fast links are used."
+)
+_ACCUMULATE = (
+    "accumulate gradients over several batches under `no_sync()`. A smaller `bucket_cap_mb` "
+    "starts the overlap earlier."
 )
 
 
@@ -77,16 +81,23 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
 
 
 def _remedy(rank: ReplayedRank, collective: str, calls: int) -> tuple[str, str | None, list[str]]:
+    infers = rank.ops("^aten::").total and not (rank.trains or rank.notes("FSDP|Sharded").total)
+    if collective in ("all_gather", "reduce_scatter") and infers:
+        return _TENSOR_PARALLEL, None, []
     if collective != "all_reduce":
-        usual = "Compute while they run, on a second stream, or do more work between them."
-        return _REMEDIES.get(collective, usual), None, []
+        return _REMEDIES.get(collective, _UNNAMED), None, []
     in_ddp = rank.notes("^DistributedDataParallel").total or rank.ops("reducer::").total
+    if not (in_ddp or infers or rank.trains):
+        return _UNNAMED, None, []
     if not in_ddp and (not rank.trains or calls > 16 * rank.steps):
         return _TENSOR_PARALLEL, None, []
     if not in_ddp:
-        return f"Let `DistributedDataParallel` overlap them with backward. {_GRADIENTS}", None, []
+        change = "Wrap the model in `DistributedDataParallel`, which overlaps them with backward."
+        return change, "model = DistributedDataParallel(model)", []
     if not rank.has_gpu:
         change = "Accumulate gradients under `no_sync()`, and leave each rank a core for gloo."
-        return change, None, ["ddp_buckets_10"]
+        return change, None, ["ddp_buckets_10", "one_thread"]
+    if (rank.is_communication & rank.matches("kernel", "_b?f16|half|bfloat16")).any():
+        return f"The gradients are 16 bits wide already, so {_ACCUMULATE}", None, ["ddp_buckets_10"]
     hook = "model.register_comm_hook(None, default_hooks.bf16_compress_hook)"
-    return _GRADIENTS, hook, ["ddp_buckets_10"]
+    return f"Reduce in bf16, or {_ACCUMULATE}", hook, ["ddp_bf16_compress", "ddp_buckets_10"]

@@ -8,7 +8,16 @@ from __future__ import annotations
 
 import re
 
-from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, a_step, shortened
+import numpy as np
+
+from leverbook.diagnosis.patterns.match import (
+    AdviceLimits,
+    Match,
+    Stake,
+    a_step,
+    costliest,
+    shortened,
+)
 from leverbook.traces import ReplayedJob, ReplayedRank
 
 _FP32_KERNELS = (
@@ -17,7 +26,7 @@ _FP32_KERNELS = (
 )
 _MATRIX_CORE_KERNELS = r"(?i)tf32|xf32|tensorop|s1688|s16816|h884|h1688|f16|fp16|half|f8|fp8|_S_MX_"
 _NO_MATRIX_CORES = re.compile(r"GTX|\b(K[248]0|[MP][46]0?|G?P100)\b")
-_FP16_ONLY = re.compile(r"V100|\bT4\b|RTX 20|TITAN|Quadro")
+_FP16_ONLY = re.compile(r"V100|\bT4\b|RTX 20|TITAN (V|RTX)|Quadro (RTX|GV)")
 
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
@@ -44,17 +53,32 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         if not rank.is_amd:
             levers = ["tf32", "bf16_autocast"]
             change += ' To stay in fp32, allow TF32: `torch.set_float32_matmul_precision("high")`.'
+    length = rank.graph.length
+    is_narrow = is_matrix & (np.isin(dtype, ["bf16", "fp16"]) | rank.matches("kernel", "f16|_BBS_"))
+    title, snippet = "Use mixed precision", autocast(narrow)
+    if length[is_narrow & ~tasks].sum() > length[tasks].sum() / 4:
+        title, snippet, levers = "Run the remaining fp32 products in 16 bits", "", []
+        change = (
+            "The other products are in 16 bits already. Remove the `.float()` or "
+            "`autocast(enabled=False)` around these, or move them inside autocast."
+        )
     has_convolutions = (tasks & rank.matches("category", "Convolution")).any()
     subject = "Convolutions and matrix products" if has_convolutions else "Matrix products"
     cores = "far below the matrix cores' 16-bit rate" if rank.is_amd else "without the tensor cores"
     return Match(
-        "Use mixed precision",
-        f"{subject} take {a_step(rank, rank.graph.length[tasks].sum())} in fp32, {cores}.",
+        title,
+        f"{subject} take {a_step(rank, length[tasks].sum())} in fp32, {cores}. The costliest is "
+        f"{costliest(rank, tasks)}.",
         f"{change} Check that accuracy holds.",
         Stake(kernels=tasks),
         shortened(tasks, 0.7, 0.5, 0.2),
-        f'with torch.autocast("cuda", dtype=torch.{narrow}): out = model(batch)',
+        snippet or None,
         levers,
         tasks=tasks,
         explains=tasks,
+        at_most_ns=length[tasks].sum(),
     )
+
+
+def autocast(dtype: str) -> str:
+    return f'with torch.autocast("cuda", dtype=torch.{dtype}): out = model(batch)'

@@ -15,7 +15,7 @@ from leverbook.diagnosis.patterns.match import (
     Match,
     Stake,
     a_step,
-    short_op,
+    costliest,
     shortened,
 )
 from leverbook.traces import ReplayedJob, ReplayedRank
@@ -53,12 +53,12 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     else:
         tuning = 'let `torch.compile(model, mode="max-autotune")` pick the kernels'
         snippet = 'model = torch.compile(model, mode="max-autotune")'
-    rate = "" if unaligned[worst] else f" reaches {efficiency[worst]:.0%} of the attainable rate"
-    product = " of ".join(filter(None, [rank.column(name)[worst] for name in ("op", "shape")]))
+    rate = "is slow" if unaligned[worst] else f"reaches {efficiency[worst]:.0%} of its roofline"
+    product = costliest(rank, rank.group == rank.group[worst])
     return Match(
         "Pad or tune slow matrix products",
         f"Slow matrix products take {a_step(rank, graph.length[slow].sum())}. The costliest, "
-        f"{short_op(product)},{rate or ' is slow'}{f': {cause}' if cause else ''}.",
+        f"{product}, {rate}{f': {cause}' if cause else ''}.",
         f"{remedy} Otherwise {tuning}." if remedy else f"{tuning[0].upper()}{tuning[1:]}.",
         Stake(kernels=slow),
         # Without a cause in the shape, tuning may find nothing.

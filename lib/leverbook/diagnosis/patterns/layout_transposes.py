@@ -9,8 +9,7 @@ from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
     Stake,
-    count,
-    per_step,
+    counted,
     shortened,
     spent,
 )
@@ -35,8 +34,8 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         change += " On ROCm, also set `PYTORCH_MIOPEN_SUGGEST_NHWC=1`."
     return Match(
         "Use the channels-last layout",
-        f"{count(rank, tasks.sum())} kernels{per_step(rank)} only transpose tensors around "
-        f"convolutions, and take {spent(rank, rank.graph.length[tasks].sum())}.",
+        f"Transposing tensors around convolutions takes {counted(rank, tasks.sum(), 'kernel')}, "
+        f"and {spent(rank, rank.graph.length[tasks].sum())}.",
         change,
         Stake(kernels=tasks),
         shortened(tasks, 0.4, 0.1, 0),

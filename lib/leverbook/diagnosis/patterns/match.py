@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leverbook.diagnosis.wording import ms
 from leverbook.traces import Change, Intervals, ReplayedRank
+
+_LONGEST_NAME = 60
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class AdviceLimits:
     many_collectives: int = 16
     # The profiler distorts a trace in which ops that only touch metadata take this long.
     slow_metadata_us: float = 5.0
+    # A batch from a worker takes up to this long to hand over. Longer waits are for the worker.
+    handover_ms: float = 2.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Match:
     # The saving should be alike in every step, so one stray step must not raise it.
     is_steady: bool = False
     rank: int | None = None
+    # True where this sets the pace whatever else is changed, as workers that cannot keep up do.
+    sets_pace: bool = False
 
 
 def shortened(tasks: np.ndarray, *kept: float | np.ndarray) -> list[Change]:
@@ -91,13 +98,6 @@ def faster_network(rank: ReplayedRank, tasks: np.ndarray, kept: float) -> Change
     return Change(kept=1 - tasks * share * (1 - kept))
 
 
-def ms(value: float) -> str:
-    """Write a time with about three significant digits."""
-    if value >= 10_000:
-        return f"{value / 1e3:,.1f} s"
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} ms"
-
-
 def a_step(rank: ReplayedRank, total_ns: float) -> str:
     """Write a total over the window as time a step, or as it is where there are no steps."""
     return ms(rank.step_ms(total_ns)) + per_step(rank)
@@ -116,6 +116,31 @@ def count(rank: ReplayedRank, number: float) -> str:
     """Write a count over the window as a count a step."""
     mean = number / rank.steps
     return f"{mean:,.0f}" if mean >= 0.95 else f"{mean:.1g}"
+
+
+def counted(rank: ReplayedRank, number: float, one: str, several: str = "") -> str:
+    """Write a count with its noun, such as `1 copy a step` or `3 copies a step`."""
+    figure = count(rank, number)
+    return f"{figure} {one if figure == '1' else several or one + 's'}{per_step(rank)}"
+
+
+def how_often(rank: ReplayedRank, number: float) -> str:
+    figure = count(rank, number)
+    return ("once" if figure == "1" else f"{figure} times") + per_step(rank)
+
+
+def costliest(rank: ReplayedRank, tasks: np.ndarray) -> str:
+    """Name the op and shape that take most of the tasks' time, or without an op the kernel."""
+    rows = rank.largest(tasks)
+    op, shape = rows.groupby(["op", "shape"], sort=False)["ms"].sum().idxmax()
+    if "Launch" in op or op.startswith("("):
+        return f"`{short_kernel(rows['kernel'].iloc[0])}`"
+    return f"`{short_op(op)}`" + f" of {', '.join(shape.split(', ')[:3])}" * bool(shape)
+
+
+def short_kernel(name: str) -> str:
+    bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return bare if len(bare) <= _LONGEST_NAME else bare[: _LONGEST_NAME - 1] + "…"
 
 
 def short_op(name: str) -> str:

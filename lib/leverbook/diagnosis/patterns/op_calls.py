@@ -12,7 +12,10 @@ from leverbook.traces import ReplayedRank
 
 
 class OpCall(NamedTuple):
+    # Empty where the trace has no op for the kernel.
     op: str
+    kernel: str
+    category: str
     # The sizes of each tensor among its inputs; empty where they were not recorded.
     sizes: list[list[int]]
     # Of its largest input, or 0.
@@ -23,14 +26,14 @@ class OpCall(NamedTuple):
 
 def op_sequences(rank: ReplayedRank) -> Iterator[list[OpCall]]:
     """Yield each stream's calls in order, with the kernels of one call taken together."""
-    graph, ops = rank.graph, rank.column("op")
+    graph, kernels, categories = rank.graph, rank.column("kernel"), rank.column("category")
+    ops = np.where(rank.has_op, rank.column("op"), "")
+    # Without a GPU, ops that only wrap others or take views have time of their own, but do no work.
+    works = (rank.group >= 0) & (rank.has_gpu | rank.is_leaf)
     described: dict[int, tuple[list[list[int]], int]] = {}
     for stream in np.unique(graph.stream[rank.is_compute]):
-        tasks = np.flatnonzero((graph.stream == stream) & (rank.group >= 0))
-        # The kernels of a graph without its capture share one launch, and are calls of their own.
-        is_new = (np.diff(rank.op_call[tasks], prepend=-2) != 0) | rank.called("Graph")[tasks] & (
-            rank.column("shape")[tasks] == ""
-        )
+        tasks = np.flatnonzero((graph.stream == stream) & works)
+        is_new = (np.diff(rank.op_call[tasks], prepend=-2) != 0) | ~rank.has_op[tasks]
         heads = np.flatnonzero(is_new)
         lengths = np.add.reduceat(graph.length[tasks], heads).tolist()
         listed, groups, calls = tasks.tolist(), rank.group[tasks].tolist(), []
@@ -40,7 +43,8 @@ def op_sequences(rank: ReplayedRank) -> Iterator[list[OpCall]]:
             if (group := groups[head]) not in described:
                 sizes = list(_tensors(rank.inputs(listed[head]).dims))
                 described[group] = sizes, max(map(prod, sizes), default=0)
-            calls.append(OpCall(ops[listed[head]], *described[group], listed[head:past], ns))
+            names = (column[listed[head]] for column in (ops, kernels, categories))
+            calls.append(OpCall._make([*names, *described[group], listed[head:past], ns]))
         yield calls
 
 

@@ -11,13 +11,13 @@ from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
     Stake,
-    count,
-    per_step,
+    a_step,
+    counted,
     shortened,
-    spent,
 )
 from leverbook.traces import Change, ReplayedJob, ReplayedRank, Task
 
+_INBOUND = "HtoD|HostToDevice"
 _LARGE_COPY_NS = 20_000
 # More copies than this before the first kernel are a model's weights.
 _MOST_INPUTS = 16
@@ -26,7 +26,8 @@ _MOST_INPUTS = 16
 def host_copies(rank: ReplayedRank) -> np.ndarray:
     """Mark the large copies to or from the host that are part of the running job."""
     graph = rank.graph
-    copies = (graph.kind == Task.TRANSFER) & rank.matches("kernel", "HtoD|DtoH") & ~rank.explained
+    copies = (graph.kind == Task.TRANSFER) & ~rank.explained
+    copies &= rank.matches("kernel", f"{_INBOUND}|DtoH|DeviceToHost")
     leading = copies & (np.cumsum(rank.is_compute) == 0)
     if not len(graph.window.steps) and leading.sum() > _MOST_INPUTS and rank.is_compute.any():
         copies &= ~leading
@@ -45,8 +46,9 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         | rank.issued_in(rank.outer_ops(copies, "^aten::copy_$"))
     )
     exposed_ns = (rank.time_in("transfer") & rank.spans(copies)).total
-    inbound = copies & rank.matches("kernel", "HtoD")
-    if graph.length[inbound].sum() >= graph.length[copies].sum() / 2:
+    inbound = copies & rank.matches("kernel", _INBOUND)
+    inbound_share = graph.length[inbound].sum() / graph.length[copies].sum()
+    if inbound_share >= 0.5:
         direction, levers = "to the GPU", ["loader_pinned"]
         change = "Give the DataLoader `pin_memory=True`, and copy with `non_blocking=True`."
         snippet = "batch = batch.to(device, non_blocking=True)"
@@ -56,10 +58,12 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         snippet = (
             "host = torch.empty_like(x, device='cpu', pin_memory=True).copy_(x, non_blocking=True)"
         )
+    if 0.2 < inbound_share < 0.8:
+        direction = "to and from the GPU"
     return Match(
         "Pin host memory and copy asynchronously",
-        f"{count(rank, copies.sum())} blocking copies{per_step(rank)} {direction} take "
-        f"{spent(rank, exposed_ns)} with no kernel beside them.",
+        f"Blocking copies {direction} take {a_step(rank, exposed_ns)} with no kernel beside them "
+        f"({counted(rank, copies.sum(), 'copy', 'copies')}).",
         f"{change} On a second stream, the copies are hidden altogether.",
         Stake(kinds=("transfer",)),
         # Pinned memory about doubles the rate.

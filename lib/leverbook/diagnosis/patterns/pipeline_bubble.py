@@ -2,7 +2,7 @@
 
 Twice as many micro-batches of half the size, or two interleaved chunks a stage, fill and drain
 twice as fast. So the replay shortens each stage's first and last piece of work, and the saving
-is at most half of what the busiest stage waits.
+is less than half of what the busiest stage waits, as smaller pieces run less efficiently.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import numpy as np
 
 from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, a_step, shortened
 from leverbook.traces import ReplayedJob, ReplayedRank
+
+_MOST_SAVED = 0.4
 
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
@@ -29,12 +31,12 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     bubble_ns = min(stage.time_in("straggler").total for stage in job.ranks)
     return Match(
         "Shrink the pipeline's bubbles",
-        f"Even the busiest of {len(job.ranks)} stages waits {a_step(rank, bubble_ns)} while the "
+        f"Even the busiest stage waits {a_step(rank, bubble_ns)} while the "
         "pipeline fills and drains. A faster network would not help.",
         "Use twice as many micro-batches, or an interleaved schedule with two chunks a stage "
         "(`--num-layers-per-virtual-pipeline-stage` in Megatron-LM).",
         Stake(kinds=("straggler",)),
         shortened(outer, 0.8, 0.5, 0.5),
         ops=["nccl:send", "nccl:recv"],
-        at_most_ns=bubble_ns / 2,
+        at_most_ns=bubble_ns * _MOST_SAVED,
     )

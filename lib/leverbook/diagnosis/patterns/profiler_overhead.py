@@ -16,6 +16,9 @@ _HOST_KINDS = ("host_dispatch", "host_other", "host_sync")
 _FEWEST_SAMPLES = 20
 # What a light recording adds to each op, each Python call and each runtime call. Judgement.
 _OP_NS, _FRAME_NS, _CALL_NS = 1_000, 600, 1_000
+# About as much of the recorder's work lies outside an op's own span as inside it: a transpose
+# takes this many times its one view longer than that view does.
+_WHOLE_COST_RATIO = 1.8
 _NOTABLE_STACKS_SHARE = 0.25
 
 
@@ -27,7 +30,7 @@ def metadata_ns(rank: ReplayedRank) -> float:
 def overhead_ns(rank: ReplayedRank) -> np.ndarray:
     """Estimate the profiler's part of the host's time before each task."""
     trace = rank.trace
-    costs = [(trace.ops, max(metadata_ns(rank) - 500, _OP_NS))]
+    costs = [(trace.ops, max(_WHOLE_COST_RATIO * (metadata_ns(rank) - 500), _OP_NS))]
     costs += [(trace.frames, _FRAME_NS), (trace.calls, _CALL_NS)]
     total = sum(rank.graph.count_before(bounds(events)[0]) * ns for events, ns in costs)
     # Loader workers are not profiled, and `slow_loader` answers for the wait on them.

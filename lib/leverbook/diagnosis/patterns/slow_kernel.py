@@ -13,7 +13,7 @@ from leverbook.diagnosis.patterns.match import (
     Match,
     Stake,
     a_step,
-    short_op,
+    costliest,
     shortened,
 )
 from leverbook.traces import ReplayedJob, ReplayedRank
@@ -45,8 +45,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     return Match(
         f"Try another {_NAMES[worst]} kernel",
         f"The {_NAMES[worst]} kernels take {a_step(rank, graph.length[slow].sum())} at "
-        f"{reached:.0%} of the attainable rate, most of all {short_op(top['op'])}"
-        f"{f' of {shape}' if (shape := top['shape'].split(', ')[0]) else ''}.",
+        f"{reached:.0%} of their roofline, most of all {costliest(rank, slow)}.",
         change,
         Stake(kernels=slow),
         shortened(slow, 1, (1 + best) / 2, best),
@@ -54,6 +53,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         levers,
         tasks=slow,
         explains=slow,
+        at_most_ns=graph.length[slow].sum(),
     )
 
 
@@ -66,14 +66,14 @@ def _remedy(rank: ReplayedRank, family: str, op: str) -> tuple[str, str | None, 
         return (
             "Try the Composable Kernel back end, or AITER's flash attention.",
             'torch.backends.cuda.preferred_rocm_fa_library("ck")',
-            ["attention_backend"],
+            ["ck_attention"],
         )
     if family == "attention":
         backend = "FLASH" if "cudnn" in op or "efficient" in op else "CUDNN"
         return (
             "Try another back end of `scaled_dot_product_attention`, and a head size of 64 or 128.",
             f"with torch.nn.attention.sdpa_kernel(SDPBackend.{backend}_ATTENTION): ...",
-            ["attention_backend"],
+            ["cudnn_attention"] * (backend == "CUDNN"),
         )
     if family == "convolution":
         library = "MIOpen" if rank.is_amd else "cuDNN"

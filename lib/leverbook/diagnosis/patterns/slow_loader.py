@@ -13,6 +13,8 @@ from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, a_ste
 from leverbook.traces import Intervals, ReplayedJob, ReplayedRank
 
 _MOST_WORKERS = 16
+# Workers that are waited for this much of the time set the pace: a quicker step only waits longer.
+_PACING_SHARE = 0.2
 
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
@@ -29,7 +31,18 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     workers = int(np.clip(2 * math.ceil(0.75 * waits.total / rest_ns), 4, _MOST_WORKERS))
     snippet = f"DataLoader(dataset, num_workers={workers}, persistent_workers=True{pinned})"
     ops = [name for name in rank.trace.annotations["name"].cat.categories if "(DataLoader)" in name]
-    if rank.notes("_MultiProcessing").total:
+    title, saved = "Load batches in parallel", (0.7, 0.95, 1.0)
+    has_workers = bool(rank.notes("_MultiProcessing").total)
+    longer = np.maximum(waits.end - waits.start - limits.handover_ms * 1e6, 0)
+    is_starved = has_workers and longer.sum() > waits.total / 4
+    if has_workers and not is_starved:
+        title, saved = "Make handing over a batch cheaper", (0.1, 0.5, 0.9)
+        cause, snippet = "its workers keep up, but receiving each batch takes time", ""
+        change = "Use larger batches with fewer tensors, or keep a small data set in one tensor"
+        change += " on the GPU. `pin_memory=True` receives them on a thread." if pinned else "."
+        levers = ["loader_pinned"] * rank.has_gpu
+    elif is_starved:
+        title = "Load batches faster"
         factor = min(math.ceil(rank.window.total / rest_ns), 8)
         cause, snippet = "its workers do not keep up", ""
         change = (
@@ -46,15 +59,17 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         change = f"Wrap the iterable in a DataLoader with `num_workers={workers}`, or prefetch it."
         levers = []
     return Match(
-        "Load batches in parallel",
+        title,
         f"{who} for {a_step(rank, waited_ns)} until a batch arrives: {cause}.",
         change,
         Stake(kinds=("dataloader",)),
         # Handing a batch over still costs something, and workers compete for the cores.
-        without_host_time(rank, waits, 0.7, 0.95, 1.0),
+        without_host_time(rank, waits, *saved),
         snippet or None,
         levers,
         ops=ops,
         where=rank.place_during(waits & rank.idle),
         explains_host=rank.loader,
+        at_most_ns=waited_ns,
+        sets_pace=is_starved and waited_ns > _PACING_SHARE * rank.window.total,
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, count, per_step, spent
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, counted, spent
 from leverbook.traces import Change, ReplayedJob, ReplayedRank
 
 _ISSUING = r"^(nccl|gloo):|c10d|^record_param_comms"
@@ -43,7 +43,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     held_ns = (exposed | rank.gaps(host_ns > 0) & rank.idle).total
     return Match(
         "Reduce gradients in buckets",
-        f"{count(rank, len(small))} small all-reduces{per_step(rank)}{size} hold up the step for "
+        f"{counted(rank, len(small), 'small all-reduce')}{size} hold up the step for "
         f"{spent(rank, held_ns)} with their launches.",
         "Raise DDP's `bucket_cap_mb` to 25 or more."
         if in_ddp

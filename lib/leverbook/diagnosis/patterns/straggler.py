@@ -16,21 +16,26 @@ from leverbook.traces import Change, ReplayedJob, ReplayedRank
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
     late = job.straggler
-    if len(job.ranks) < 2 or (job.is_pipeline and late is None):
+    if len(job.ranks) < 2:
         return None
     blamed = {late.rank, *late.late_with} if late else set()
     if late and late.whole_host:
         blamed |= {peer.summary.rank for peer in job.ranks if peer.summary.host == late.host}
     peers = [peer for peer in job.ranks if peer.summary.rank not in blamed] or job.ranks
-    usual = np.median([_by_step(peer) for peer in peers], axis=0)
-    shared_out = usual.copy()
-    shared_out[0] = np.mean([_by_step(peer)[0] for peer in job.ranks], axis=0)
+    if late and late.twins:
+        peers = [peer for peer in peers if peer.summary.rank in late.twins] or peers
+    usual = np.median([peer.own_ns_by_step for peer in peers], axis=0)
     if late and not late.is_stage:
         is_late = rank.summary.rank in blamed
         edits = [_towards(rank, usual, part * is_late) for part in (0.6, 1.0, 1.0)]
+    elif job.is_pipeline:
+        kept = job.even_work[job.ranks.index(rank)]
+        edits = [Change(1 + (kept - 1) * part) for part in (0.4, 0.9, 1.0)]
     else:
+        shared_out = usual.copy()
+        shared_out[0] = np.mean([peer.own_ns_by_step[0] for peer in job.ranks], axis=0)
         edits = [_towards(rank, *aim) for aim in ((shared_out, 0.4), (shared_out, 0.9), (usual, 1))]
-    title, finding, change = wording.straggler(job.recording, late)
+    title, finding, change = wording.straggler(job.recording, job.matched, late)
     return Match(
         title,
         finding,
@@ -39,23 +44,13 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         edits,
         ops=[late.place.partition(" at ")[0]] if late and late.place else [],
         where=f"rank {late.rank}{f', {late.place}' if late.place else ''}" if late else None,
+        at_most_ns=rank.time_in("straggler").total,
         rank=late.rank if late else None,
     )
 
 
-def _parts(rank: ReplayedRank) -> np.ndarray:
-    """Return each task's own work, its wait for the loader, and the host's other time."""
-    graph = rank.graph
-    loading = graph.host_time_in(rank.loader)
-    return np.array([graph.length * ~rank.is_communication, loading, graph.gap - loading])
-
-
-def _by_step(rank: ReplayedRank) -> np.ndarray:
-    return np.array([np.bincount(rank.graph.step, part, rank.steps) for part in _parts(rank)])
-
-
 def _towards(rank: ReplayedRank, target: np.ndarray, how_far: float) -> Change:
-    step, parts, own = rank.graph.step, _parts(rank), np.maximum(_by_step(rank), 1)
+    step, parts, own = rank.graph.step, rank.own_ns, np.maximum(rank.own_ns_by_step, 1)
     excess = how_far * (own - target)
     shares = excess / own
     saved = parts[1] * np.maximum(shares[1], 0)[step]

@@ -1,7 +1,8 @@
 """Attention writes its scores to memory: a batched product, a softmax over it, and another product.
 
 Not a product without a softmax, nor a router's or a loss's softmax, which has no product around
-it of the same size. A fused kernel is estimated from the FLOPs of the two products.
+it of the same size. Where a trace has no ops, the kernels' names serve. A fused kernel is
+estimated from the FLOPs of the two products.
 """
 
 from __future__ import annotations
@@ -16,8 +17,7 @@ from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
     Stake,
-    count,
-    per_step,
+    how_often,
     shortened,
     spent,
     without_launches,
@@ -25,9 +25,16 @@ from leverbook.diagnosis.patterns.match import (
 from leverbook.diagnosis.patterns.op_calls import OpCall, op_sequences
 from leverbook.traces import ReplayedJob, ReplayedRank
 
-_SOFTMAX = r"^aten::(_softmax|_softmax_backward_data|_masked_softmax)$|Scaled\w*Softmax"
-_PRODUCT = re.compile(r"^aten::b(addb)?mm$")
-_OTHER_MATRIX_OP = re.compile(r"^aten::(add)?mm$|conv|attention|norm")
+_SOFTMAX = (
+    r"^aten::(_softmax|_softmax_backward_data|_masked_softmax)$|Scaled\w*Softmax"
+    r"|^triton_(?!.*log_softmax).*softmax"
+)
+# The template's `true` makes it a log-softmax, which is a loss's.
+_SOFTMAX_KERNEL = (
+    r"softmax_warp_(for|back)ward<[^>]*?\d+, (false|\(bool\)0)|cunn_SoftMax(?!.*LogSoftMax)"
+)
+_OTHER_OP = re.compile(r"^aten::(add)?mm$|conv|attention|norm|topk|sort")
+_OTHER_KERNELS = ("Convolution", "Normalization", "Indexing", "Communication")
 # How many ops may lie between the softmax and a product: scaling, masks, casts and dropout.
 _REACH = 12
 # The part of the attainable matrix rate that fused kernels reach.
@@ -36,6 +43,9 @@ _FUSED_EFFICIENCY = 0.4
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
     is_softmax = rank.matches("op", _SOFTMAX)
+    # Beside a fused attention kernel, a bare softmax between two products is likelier a router's.
+    if not rank.matches("category", "Attention").any():
+        is_softmax |= ~rank.has_op & rank.matches("kernel", _SOFTMAX_KERNEL)
     if not is_softmax.any():
         return None
     graph = rank.graph
@@ -46,7 +56,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         own = [task for call in chain for task in call.tasks]
         tasks[own], removed[own[1:]] = True, True
         kept[own] = _fused_ns(rank, softmax, chain) / max(sum(call.ns for call in chain), 1)
-        softmaxes += [softmax] * ("backward" not in softmax.op.lower())
+        softmaxes += [softmax] * (not _is_backward(softmax))
     tasks &= ~rank.explained
     if not softmaxes or not tasks.any():
         return None
@@ -56,9 +66,8 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     fewer = without_launches(rank, removed)
     return Match(
         "Use fused attention",
-        f"Attention runs as separate products and a softmax {count(rank, len(softmaxes))} "
-        f"times{per_step(rank)}, and writes scores{scores} to memory. That takes "
-        f"{spent(rank, graph.length[tasks].sum())}.".replace(" 1 times", " once"),
+        f"Attention runs as separate products and a softmax {how_often(rank, len(softmaxes))}, and "
+        f"writes scores{scores} to memory. That takes {spent(rank, graph.length[tasks].sum())}.",
         change,
         Stake(kernels=tasks),
         [edit + fewer for edit in shortened(tasks, (1 + kept) / 2, kept, 0.6 * kept)],
@@ -66,7 +75,16 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         ["sdpa_attention"],
         tasks=tasks,
         explains=tasks,
+        at_most_ns=graph.length[tasks].sum(),
     )
+
+
+def _is_backward(softmax: OpCall) -> bool:
+    return "backward" in (softmax.op or softmax.kernel).lower()
+
+
+def _is_product(call: OpCall) -> bool:
+    return call.op in ("aten::bmm", "aten::baddbmm") if call.op else call.category == "GEMM"
 
 
 def _chains(rank: ReplayedRank, is_softmax: np.ndarray) -> Iterator[tuple[OpCall, list[OpCall]]]:
@@ -75,7 +93,7 @@ def _chains(rank: ReplayedRank, is_softmax: np.ndarray) -> Iterator[tuple[OpCall
             if not is_softmax[softmax.tasks[0]] or (softmax.sizes and len(softmax.sizes[0]) < 3):
                 continue
             # Backward takes two products on either side of the softmax.
-            wanted = 2 if "backward" in softmax.op.lower() else 1
+            wanted = 2 if _is_backward(softmax) else 1
             before = _reach(calls[max(at - _REACH, 0) : at][::-1], softmax.elements, wanted)
             after = _reach(calls[at + 1 : at + 1 + _REACH], softmax.elements, wanted)
             if before and after:
@@ -86,9 +104,9 @@ def _reach(neighbours: list[OpCall], scores: int, wanted: int) -> int:
     """Return how many neighbours it takes to hold the products that write or read the scores."""
     found = []
     for distance, call in enumerate(neighbours, 1):
-        if _OTHER_MATRIX_OP.search(call.op):
+        if _OTHER_OP.search(call.op) or (not call.op and call.category in _OTHER_KERNELS):
             break
-        if _PRODUCT.match(call.op):
+        if _is_product(call):
             left, right = call.sizes[-2:] if len(call.sizes) > 1 else ([], [])
             sizes = (prod(left), prod(right), prod(left[:-1]) * prod(right[-1:]))
             found += [distance] * (not scores or scores in sizes)
@@ -96,9 +114,9 @@ def _reach(neighbours: list[OpCall], scores: int, wanted: int) -> int:
 
 
 def _fused_ns(rank: ReplayedRank, softmax: OpCall, chain: list[OpCall]) -> float:
-    products = [call for call in chain if _PRODUCT.match(call.op)]
+    products = [call for call in chain if _is_product(call)]
     # Backward computes the scores once more.
-    recomputing = 1.25 if "backward" in softmax.op.lower() else 1.0
+    recomputing = 1.25 if _is_backward(softmax) else 1.0
     products_ns = sum(call.ns for call in products) * recomputing
     if not rank.has_gpu:
         return products_ns + softmax.ns / 2
@@ -125,6 +143,12 @@ def _remedy(rank: ReplayedRank, tasks: np.ndarray) -> tuple[str, str]:
             'Load the model with `attn_implementation="sdpa"`, which calls '
             "`scaled_dot_product_attention`.",
             'model = AutoModel.from_pretrained(name, attn_implementation="sdpa")',
+        )
+    if "MultiheadAttention" in place:
+        return (
+            "Pass `need_weights=False` to `nn.MultiheadAttention`, so that it calls "
+            "`scaled_dot_product_attention`.",
+            "out, _ = attention(q, k, v, need_weights=False)",
         )
     return (
         "Replace the products and the softmax with `scaled_dot_product_attention`. With "

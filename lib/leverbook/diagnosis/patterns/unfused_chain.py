@@ -15,8 +15,7 @@ from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
     Stake,
-    count,
-    per_step,
+    counted,
     short_op,
     shortened,
     spent,
@@ -52,23 +51,34 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     if not by_ops:
         return None
     costs = Counter({ops: sum(c.ns for one in alike for c in one) for ops, alike in by_ops.items()})
-    worst = costs.most_common(1)[0][0]
+    # The forward pass is what the user wrote, so its chains say more than their gradients do.
+    is_backward = rank.column("phase") == "backward"
+    discount = {ops: 1 + 2 * is_backward[alike[0][0].tasks[0]] for ops, alike in by_ops.items()}
+    worst = max(costs, key=lambda ops: costs[ops] / discount[ops])
     example = max((call for call in by_ops[worst][0]), key=lambda call: call.elements)
     size = f" over {'×'.join(map(str, example.sizes[0]))}" if example.sizes else ""
     names = ", ".join(map(short_op, worst)) if worst[0].startswith("aten::") else ""
     in_worst = np.zeros(len(graph), bool)
     in_worst[[task for chain in by_ops[worst] for call in chain for task in call.tasks]] = True
     change = "Compile the model, or just that module, with `torch.compile`."
-    if {"aten::rsqrt", "aten::mean"} <= {op for ops in by_ops for op in ops}:
+    if rank.serves:
+        change = "Let the server compile: drop `--enforce-eager`, or add `--enable-torch-compile`."
+    elif rank.matches("category", "Compiled").any():
+        change = (
+            "Part of the step is compiled, but these ops are not. Compile the code that calls "
+            "them; `TORCH_LOGS=graph_breaks` shows where the compiler gives up."
+        )
+    elif {"aten::rsqrt", "aten::mean"} <= {op for ops in by_ops for op in ops}:
         change += " Without a compiler, write RMSNorm as `F.rms_norm`, fused since PyTorch 2.9."
     fewer = without_launches(rank, removed)
     # A CPU's caches already hide much of the traffic that fusing saves.
     kept = (0.6, 0.15, 0.0) if rank.has_gpu else (0.9, 0.5, 0.2)
     return Match(
         "Fuse chains of small ops",
-        f"{count(rank, sum(map(len, by_ops.values())))} chains of elementwise ops{per_step(rank)} "
-        f"take {spent(rank, graph.length[chained].sum())}, as each op reads and writes the whole "
-        f"tensor.{f' The costliest is {names}{size}.' if names else ''}",
+        f"Elementwise ops in {counted(rank, sum(map(len, by_ops.values())), 'chain')} take "
+        f"{spent(rank, graph.length[chained].sum())}, as each reads and writes the whole tensor."
+        + f" One of the costliest is {names}{size}."
+        * bool(names),
         change,
         Stake(kernels=chained),
         [edit + fewer for edit in shortened(removed, *kept)],
@@ -77,17 +87,18 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         tasks=chained,
         where=rank.place_of(in_worst),
         explains=removed,
+        at_most_ns=graph.length[chained].sum(),
     )
 
 
 def _chains(rank: ReplayedRank, fusable: np.ndarray) -> Iterator[list[OpCall]]:
-    is_fusable, kernels = fusable.tolist(), rank.column("kernel")
+    is_fusable = fusable.tolist()
     for calls in op_sequences(rank):
         chain: list[OpCall] = []
         for call in [*calls, None]:
             fits = call is not None and is_fusable[call.tasks[0]]
             if not (fits and call and len(chain) < _LONGEST_CHAIN and _continues(chain, call)):
-                if len({(link.op, kernels[link.tasks[0]]) for link in chain}) > 1:
+                if len({link.op or link.kernel for link in chain}) > 1:
                     yield chain
                 chain = []
             if fits and call:

@@ -9,14 +9,15 @@ import re
 
 import numpy as np
 
-from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, count, per_step, spent
+from leverbook.diagnosis.patterns.match import AdviceLimits, Match, Stake, counted, spent
 from leverbook.traces import Change, Intervals, ReplayedJob, ReplayedRank, bounds, named
 
 _MARKS = r"^Optimizer\.(step|zero_grad)#"
-_FEWEST_KERNELS = 20
+_FEWEST_KERNELS, _FEWEST_PASSES = 20, 3
 # Host time beyond this, before one kernel, is work that fusing leaves.
 _DEAREST_LAUNCH_NS = 200_000
-_HAVE_FUSED = ("Adam", "AdamW", "SGD", "Adagrad")
+_HAVE_FUSED = ("Adam", "AdamW", "SGD")
+_HAVE_FOREACH = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
@@ -28,7 +29,9 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     foreach = tasks & (rank.matches("op", "_foreach_") | rank.matches("kernel", "multi_tensor"))
     single = tasks & ~foreach
     is_single = single.sum() >= _FEWEST_KERNELS * rank.steps
-    if not is_single and graph.length[foreach].sum() < limits.min_stake_share * rank.window.total:
+    passes = len(np.unique(rank.op_call[foreach])) / rank.steps
+    is_slight = graph.length[foreach].sum() < limits.min_stake_share * rank.window.total
+    if not is_single and (is_slight or passes < _FEWEST_PASSES):
         return None
     marks = rank.trace.annotations["name"].cat.categories
     ops = [name for name in marks if re.match(_MARKS, name)]
@@ -37,20 +40,23 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     if name in _HAVE_FUSED:
         change = f"Create the optimizer with `fused=True`{_needs(name, rank.has_gpu)}"
         snippet = f"optimizer = torch.optim.{name}(model.parameters(), ..., fused=True)"
+    elif is_single and name in _HAVE_FOREACH:
+        change = "Create the optimizer with `foreach=True`"
+        snippet = f"optimizer = torch.optim.{name}(model.parameters(), ..., foreach=True)"
     else:
-        change = "Create the optimizer with `foreach=True` if it has it, or compile its step"
+        change = "Compile the optimizer's step with `torch.compile`, which fuses its passes"
         snippet = "step = torch.compile(optimizer.step)"
     if (single & rank.issued_in(rank.notes("zero_grad#"))).any():
         change += ", and call `zero_grad(set_to_none=True)`"
     spent_ns = (updating & rank.idle | rank.spans(tasks)).total
     calls = tasks.sum() if rank.has_gpu else len(np.unique(rank.op_call[tasks]))
-    units = "kernels" if rank.has_gpu else "ops"
+    unit = "kernel" if rank.has_gpu else "op"
     # One fused pass moves about 0.6 of the bytes of SGD's passes, and 0.35 of Adam's.
     kept = 0.6 if name == "SGD" else 0.35
     host_ns = np.minimum(graph.host_time_in(updating - rank.explained_host), _DEAREST_LAUNCH_NS)
     return Match(
         "Use a fused optimizer",
-        f"{name} {how}: its {count(rank, calls)} {units}{per_step(rank)} and the gaps between "
+        f"{name} {how}: its {counted(rank, calls, unit)} and the gaps between "
         f"them take {spent(rank, spent_ns)}.",
         f"{change}.",
         Stake(inside=_MARKS, kernels=tasks),
@@ -63,6 +69,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         tasks=tasks,
         ops=ops,
         explains=tasks,
+        at_most_ns=spent_ns,
     )
 
 
@@ -72,7 +79,7 @@ def _is_fused(rank: ReplayedRank) -> np.ndarray:
 
 
 def _needs(name: str, has_gpu: bool) -> str:
-    version = "2.4" if not has_gpu else {"SGD": "2.3", "Adagrad": "2.9"}.get(name, "2.0")
+    version = "2.4" if not has_gpu else "2.3" if name == "SGD" else "2.0"
     return f" (PyTorch {version} or later)"
 
 

@@ -20,8 +20,11 @@ from leverbook.reports.analysis.sentences import (
 from leverbook.reports.analysis.step_timeline import show_step_timeline, timeline_chart
 from leverbook.reports.analysis.tables import (
     filled_columns,
-    show_gpu_times,
+    show_idle,
+    show_ops,
     show_run_platform,
+    show_steps,
+    show_timeline,
     show_warnings,
 )
 from leverbook.reports.analysis.time_charts import (
@@ -50,16 +53,19 @@ __all__ = [
     "show_agreement",
     "show_breakdowns",
     "show_gpu_sensors",
-    "show_gpu_times",
     "show_host_sensors",
+    "show_idle",
     "show_kernels",
     "show_measured",
+    "show_ops",
     "show_overview",
     "show_run_platform",
     "show_sensor_counters",
     "show_sensor_energy",
     "show_sensor_totals",
     "show_step_timeline",
+    "show_steps",
+    "show_timeline",
     "show_warnings",
     "step_chart",
     "strip_chart",

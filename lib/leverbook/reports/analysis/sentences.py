@@ -10,45 +10,41 @@ import pandas as pd
 from leverbook.reports.analysis.counters import describe_measured
 from leverbook.reports.analysis.time_charts import budget_chart
 from leverbook.reports.display import alert, format_number, say, show_chart, tiles
-from leverbook.traces import Recording, rank_table
+from leverbook.traces import IDLE_KINDS, Recording, rank_table
 
 # Above this, a profiled step says little about an unprofiled one.
 NOTABLE_OVERHEAD = 1.1
 WARNINGS_ON_TOP = 2
 
 
-def show_overview(recording: Recording, foms: Mapping[str, Any]) -> None:
-    """Show the main figures, one bar of where the time goes, and what limits them."""
+def show_overview(recording: Recording, foms: Mapping[str, Any], with_pace: bool = True) -> None:
+    """Show the main figures, one bar of where the time goes, and what limits them.
+
+    Without `with_pace`, the step time and throughput are left to a page that has them already.
+    """
     ranks = rank_table(recording)
     devices = sorted({s.device.name for s in recording.shown if s.device.name})
-    profilers = sorted({s.source.profiler for s in recording.shown} - {"PyTorch"})
     is_inferred = foms.get("step_time_s") == recording.step_time_s and any(
         s.source.inferred_steps for s in recording.shown
     )
-    has_span = recording.has_gpu and ranks["span_ms"].sum() > 0
 
     def figure(name: str, unit: str, factor: float = 1) -> str | None:
         return None if foms.get(name) is None else f"{format_number(foms[name] * factor)}{unit}"
 
-    tiles(
-        {
-            "a step" + " (inferred)" * is_inferred: figure("step_time_s", " ms", 1e3),
-            "samples a second": figure("samples_per_s", ""),
-            "of the GPU's span is busy": f"{(ranks['busy_ms'] / ranks['span_ms']).mean():.0%}"
-            if has_span and recording.judged
-            else None,
-            "matrix TFLOP/s a GPU": figure("matrix_tflops", ""),
-            "ranks traced": f"{len(recording):,} of {recording.world_size:,}"
-            if len(recording)
-            else None,
-            "device": (", ".join(devices) or "Unnamed GPU" if recording.has_gpu else "Host only")
-            if len(recording)
-            else None,
-            "profiler": ", ".join(profilers) or None,
-        }
-    )
-    say(describe_measured(recording))
+    figures: dict[str, str | None] = {}
+    if with_pace:
+        figures["a step" + " (inferred)" * is_inferred] = figure("step_time_s", " ms", 1e3)
+        figures["samples a second"] = figure("samples_per_s", "")
+    if recording.has_gpu and recording.judged:
+        busy = 1 - ranks[list(IDLE_KINDS)].mean().sum()
+        figures["of the time the GPU is busy"] = f"{busy:.0%}"
+    figures["matrix TFLOP/s a GPU"] = figure("matrix_tflops", "")
+    if len(recording):
+        figures["ranks traced"] = f"{len(recording):,} of {recording.world_size:,}"
+        figures["device"] = ", ".join(devices) or "Unnamed GPU" if recording.has_gpu else "CPU only"
+    tiles(figures)
     if recording.judged:
+        say(describe_measured(recording))
         show_chart(budget_chart(ranks))
     alert(*_caveats(recording, foms), tone="neutral")
     # A withheld verdict is already explained in the answer above.

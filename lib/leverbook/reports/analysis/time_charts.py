@@ -23,7 +23,8 @@ COLOURS = {
     "host_dispatch": "#e8871e",
     "host_other": "#e3c567",
 }
-LABELS = KIND_LABELS | {"compute": "Compute", "launch": "Between kernels"}
+LABELS = KIND_LABELS | {"compute": "Compute", "host_other": "Outside any op"}
+LABELS |= {"launch": "Between kernels"}
 MAX_RANK_BARS = 32
 MAX_STRIPS = 4
 MAX_STEP_BARS = 400

@@ -11,6 +11,7 @@ import pandas as pd
 from leverbook.diagnosis import GAPS_KEPT, Advice, WhatIf
 from leverbook.reports.display import format_number, prose, say, show_table
 from leverbook.stage import show_html
+from leverbook.telemetry import listing
 
 Entry = Mapping[str, Any]
 
@@ -25,12 +26,13 @@ def advice_html(entry: Entry, on_top: bool) -> str:
     """Return one piece of advice. On the first screen it links to its kernels further down."""
     verb = "saves" if entry["changes_job"] else "removes"
     first = " and ".join(f"“{title}”" for title in entry["after"])
-    once = f", but only after {escape(first)}" * bool(first)
+    once = f", but probably only after {escape(first)}" * bool(first)
     parts = [f"<b>{escape(entry['title'])}</b> {verb} <b>{price(entry)}</b>{once}."]
     if on_top:
         parts[0] += f' <a href="#advice-{escape(entry["pattern"])}">Details</a>'
-    place = f" Where: <code>{escape(entry['where'])}</code>" if entry["where"] else ""
-    parts.append(f"<div>{prose(entry['finding'])}{place}</div>")
+    parts.append(f"<div>{prose(entry['finding'])}</div>")
+    if place := _place(entry):
+        parts.append(f"<div><b>Where:</b> {prose(place)}</div>")
     snippet = f" <code>{escape(entry['snippet'])}</code>" if entry["snippet"] else ""
     parts.append(f"<div><b>Change:</b> {prose(entry['change'])}{snippet * on_top}</div>")
     if entry["snippet"] and not on_top:
@@ -38,10 +40,21 @@ def advice_html(entry: Entry, on_top: bool) -> str:
     return "".join(parts)
 
 
+def _place(entry: Entry) -> str:
+    """Name the module and line, or where the trace has none, the ops."""
+    if entry["where"]:
+        place, comma, rest = entry["where"].partition(", among other")
+        return f"`{place}`{comma}{rest}"
+    ops = [op for op in entry["ops"] if "::" in op and f"`{op}`" not in entry["finding"]]
+    return ", ".join(f"`{op}`" for op in ops[:3]) if entry["changes_job"] else ""
+
+
 def show_advice(advice: Sequence[Advice], what_if: WhatIf) -> None:
     """Show every piece of advice with its ops, shapes, kernels and modules."""
     if what_if.job and not advice:
         say(f"No known pattern would save {what_if.limits.min_saving_share:.0%} of the time.")
+    if advice and what_if.job.ranks[0].lacks_stacks:
+        say("The trace has no Python stacks. For modules and lines, record with `with_stack=True`.")
     for entry in (one.record() for one in advice):
         lever = f"`leverbook optimize` tries it as the lever `{entry['lever']}`."
         note = f'<p class="lb-note">{prose(lever)}</p>' if entry["lever"] else ""
@@ -55,7 +68,7 @@ def show_advice(advice: Sequence[Advice], what_if: WhatIf) -> None:
         columns: dict[str, str | tuple[str, str]] = {
             name: label for name, label in labels.items() if len(rows) and rows[name].any()
         }
-        columns |= {"ms": "ms", "launches": ("Launches", ",.3g")}
+        columns |= {"ms": "ms", "launches": "Launches"}
         show_table(rows, columns, title="Its largest ops, shapes, kernels and modules")
 
 
@@ -70,7 +83,7 @@ def show_what_if(answers: pd.DataFrame, what_if: WhatIf) -> None:
     steps, ranks = job.ranks[0].steps, [str(rank.summary.rank) for rank in job.ranks]
     span = f"{steps} steady step{'s' * (steps > 1)}" if job.has_steps else "the whole trace"
     say(
-        f"The replay covers {span} of rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}.",
+        f"The replay covers {span} of rank{'s' * (len(ranks) > 1)} {listing(ranks, 8)}.",
         f"Unchanged, it gives {format_number(what_if.unchanged_ms.mean())} ms, against "
         f"{format_number(job.recorded_ms)} ms recorded.",
         GAPS_KEPT * ("launches" in job.ranks[0].trace.source.lacks),

@@ -21,6 +21,8 @@ ON_TOP = 3
 # Smaller advice is no answer, and smaller claims are not worth the first screen.
 WORTH_A_HEADLINE, WORTH_MENTION = 0.05, 0.02
 BADLY_DISTORTED = 0.3
+# Kernels never quite reach their roofline, so these claims need not have a remedy.
+_KERNEL_KINDS = ("compute", "memory_bandwidth")
 
 
 def _claims(result: Result) -> list[Finding]:
@@ -58,7 +60,7 @@ def answer_sentence(result: Result) -> str:
 def _verdict(result: Result) -> str:
     diagnosis, advice = result["diagnosis"], _advice(result)
     if diagnosis == "withheld":
-        return f"No verdict: {result['withheld']}."
+        return result.get("counters_summary") or f"No verdict: {result['withheld']}."
     if diagnosis == "unverified":
         return "No verdict: the main findings have not been verified."
     if diagnosis == "unknown":
@@ -77,17 +79,19 @@ def _verdict(result: Result) -> str:
         return f"The GPUs are often idle: {claim['share']:.0%} of the time is at stake."
     cause = f"waiting for {late}" if diagnosis == "straggler" and late else None
     sentence = f"{claim['share']:.0%} of the time goes to {cause or CLAIM_KINDS[diagnosis].phrase}"
-    if _is_advised(result):
+    if _is_advised(result) and diagnosis in _KERNEL_KINDS:
         sentence += f", but no known change would save {WORTH_A_HEADLINE:.0%}"
     return f"{sentence}." + f" The other ranks wait for {late}." * bool(late and not cause)
 
 
 def _promise(best: Finding, result: Result) -> str:
     if not best["changes_job"]:
-        return f"{best['title']}: about {best['share']:.0%} of this time is not the running job's."
-    before, after = (format_number(best["step_ms"] - gone) for gone in (0, best["saving_ms"]))
+        cause = "start-up work" if best["pattern"] == "cold_start" else "the profiler's own cost"
+        return f"{best['title']}: about {best['share']:.0%} of the time is {cause}."
+    unit, ms = ("s", 1e3) if best["step_ms"] >= 1e4 else ("ms", 1)
+    before, after = (format_number((best["step_ms"] - cut) / ms) for cut in (0, best["saving_ms"]))
     subject = "a step" if result["foms"].get("traced_step_time_s") else "the traced work"
-    return f"{best['title']}: {subject} should drop from {before} to about {after} ms."
+    return f"{best['title']}: {subject} should drop from {before} to about {after} {unit}."
 
 
 def _without_a_bottleneck(result: Result) -> str:
@@ -111,15 +115,20 @@ def _late(claim: Finding) -> str:
     if details.get("whole_host"):
         return f"host {claim['host']}"
     ranks = [str(rank) for rank in sorted([claim["rank"], *details.get("companions", [])])]
-    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks, 8)}"
 
 
 def _subject(result: Result) -> str:
     if result.get("is_sample"):
         return "A simulated job with planted faults. Set `path` to analyze a trace of your own."
+    if result.get("stage") == "run":
+        return ""
     if path := result.get("path"):
-        return f"Analysis of `{Path(*Path(path).parts[-2:])}`"
-    return "Analysis of telemetry"
+        profiler = result.get("profiler") or "PyTorch"
+        recorded = f", recorded by {profiler}" * (profiler != "PyTorch")
+        return f"Analysis of `{Path(*Path(path).parts[-2:])}`{recorded}"
+    source = result.get("telemetry_source")
+    return "Analysis of telemetry" + f" from `{source}`" * bool(source)
 
 
 def _notes(result: Result) -> list[str]:
@@ -131,11 +140,8 @@ def _notes(result: Result) -> list[str]:
         told = (w.partition(f"{result['withheld']}. ")[2] for w in result.get("warnings", []))
         return notes + [remedy for remedy in told if remedy][:1]
     shown = {entry["kind"] for entry in _advice(result)[:1] if entry["share"] >= WORTH_A_HEADLINE}
-    if (
-        shown
-        and (largest := _claims(result)[:1])
-        and largest[0]["kind"] == "straggler" not in shown
-    ):
+    largest = _claims(result)[:1]
+    if shown - {"straggler"} and largest and largest[0]["kind"] == "straggler":
         notes.append(
             f"Ranks also wait {largest[0]['share']:.0%} of the time. {largest[0]['finding']}"
         )
@@ -156,6 +162,13 @@ def _tone(result: Result) -> Tone:
     return "warn" if _alerts(result) else "good" if result["basis"]["traces"] else "neutral"
 
 
+def _has_next_step(claim: Finding, result: Result) -> bool:
+    """A claim's stock remedy adds nothing where the kernels have been searched for patterns."""
+    if claim["source"] == "telemetry" or not _is_advised(result):
+        return True
+    return claim["kind"] not in _KERNEL_KINDS
+
+
 def show_answer(result: Result) -> None:
     """Show the answer and the best verified advice, and apart from them what was refuted."""
     advice = _advice(result)[:ON_TOP]
@@ -168,15 +181,16 @@ def show_answer(result: Result) -> None:
             c for c in _claims(result) if c["share"] >= WORTH_MENTION and c["kind"] not in advised
         ]
         for claim in losses[: ON_TOP - len(advice)]:
-            is_open = not _is_advised(result) or claim["source"] == "telemetry"
-            remedy = f"<div>Next: {prose(claim['next_step'])}</div>" * is_open
+            remedy = f"<div>Next: {prose(claim['next_step'])}</div>" * _has_next_step(claim, result)
             items.append(f"<b>{escape(stake_of(claim))}</b> {prose(claim['finding'])}{remedy}")
             lines.append(f"- {stake_of(claim)} {claim['finding']}")
     answer, notes = answer_sentence(result), " ".join(_notes(result))
+    subject = _subject(result)
     points = "".join(f"<li>{item}</li>" for item in items)
     show_html(
-        f'<p class="lb-note">{prose(_subject(result))}</p>'
-        f'<div class="lb-headline lb-{_tone(result)}"><h2>{prose(answer)}</h2>'
+        f'<p class="lb-note">{prose(subject)}</p>'
+        * bool(subject)
+        + f'<div class="lb-headline lb-{_tone(result)}"><h2>{prose(answer)}</h2>'
         f"{f'<ul>{points}</ul>' * bool(points)}{f'<p>{prose(notes)}</p>' * bool(notes)}</div>",
         "\n".join(filter(None, [answer, *lines, notes])),
     )
