@@ -27,6 +27,22 @@ comm_kernels: []
 # peak_tflops: 125
 # peak_tb_per_s: 0.9
 
+# FLOP and byte models of your own ops.
+# op_models: my_ops.yaml
+
+# Your own what-ifs: part of a kernel's, op's or module's name, and a speed-up.
+# faster: {flash: 2}
+
+# Advice needs a pattern that takes the first share of a step, and a replay that saves the second.
+# min_stake_share: 0.03
+# min_saving_share: 0.01
+# A kernel is slow below this part of its attainable roofline.
+# slow_below: 0.6
+# A run is healthy when no finding reaches the first share, and the second share of its kernel
+# time has a model.
+# healthy_below: 0.05
+# min_modelled_share: 0.5
+
 # Where the ranks are read: local, slurm, or a Dask scheduler's address.
 executor: local
 # workers: 8

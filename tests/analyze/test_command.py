@@ -12,6 +12,8 @@ from leverbook.traces.synthetic import SyntheticJob, simulate
 from support import ROOT, leverbook, read_result
 from support.browser import open_report
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "=1+1</script><img src=x onerror=\"document.title='hit'\">**b** $x$ {{7*7}} [a](b)"
 
 
@@ -39,7 +41,10 @@ def test_sample_result_follows_the_contract(sample):
     }
     shares = [claim["share"] for claim in result["claims"] if claim["share"] is not None]
     assert shares == sorted(shares, reverse=True)
-    assert {claim["verdict"] for claim in result["claims"]} == {"verified"}
+    assert {one["verdict"] for one in result["claims"] + result["advice"]} == {"verified"}
+    savings = [entry["saving_ms"] for entry in result["advice"]]
+    assert savings == sorted(savings, reverse=True)
+    assert result["advice"][0]["pattern"] == "slow_loader"
     assert result["foms"]["step_time_s"] == pytest.approx(0.61, abs=0.01)
     scraps = scrapbook.read_notebooks(str(sample))["verify"].scraps.data_dict
     assert (scraps["diagnosis"], scraps["step_time_s"]) == (
@@ -51,13 +56,17 @@ def test_sample_result_follows_the_contract(sample):
 def test_report_answers_on_the_first_screen_and_is_interactive(sample, browser):
     page = open_report(browser, sample / "report.html")
     answer = page.locator(".lb-headline")
-    assert answer.inner_text().startswith("The data loader is the bottleneck")
-    assert "Rank 2 on node02 is late" in answer.inner_text()
+    assert answer.inner_text().startswith("Synthetic sample, not your data. Load batches in par")
+    assert "num_workers" in answer.inner_text() and "data.py(31)" in answer.inner_text()
+    assert "The other ranks wait for rank 2" in answer.inner_text()
     assert answer.bounding_box()["y"] + answer.bounding_box()["height"] < 850
     assert "synthetic" in page.inner_text("#answer")
     assert "check_parameters" not in page.inner_text("body")
     page.locator("#answer .lb-chart .mark-rect path").first.hover(position={"x": 20, "y": 8})
     assert "Compute" in page.inner_text("#vg-tooltip-element")
+    answer.get_by_text("Details").first.click()
+    assert page.locator("#advice-slow_loader").bounding_box()["y"] < 200
+    assert page.get_by_text("Rank 2, step").count() == 1
 
 
 def test_tampered_claim_is_refuted_and_shown_apart(sample, tmp_path, browser):

@@ -110,7 +110,7 @@ def fp32_matmul(p, n, ill):
 
 def tf32_matmul(p, n, ill):
     for _ in range(10 * ill):
-        p.op("aten::mm", SQUARE, 330, "sm90_xmma_gemm_f32f32_tf32f32_f32_nn", "float")
+        p.op("aten::mm", SQUARE, 300, "sm90_xmma_gemm_f32f32_tf32f32_f32_nn", "float")
     p.products(10 * (not ill))
 
 
@@ -172,9 +172,8 @@ FAULTS = {
 }
 # Their cure leaves a smaller form of the same fault.
 PARTLY_CURED = (exposed_collectives,)
-LEVERS = {
-    one["id"] for one in yaml.safe_load((ROOT / "parameters/levers/pytorch.yaml").open())["levers"]
-}
+CATALOG = yaml.safe_load((ROOT / "parameters/levers/pytorch.yaml").read_text())
+LEVERS = {lever["id"] for lever in CATALOG["levers"]}
 
 
 def run(tmp_path, job, ill=True, **machine):

@@ -37,15 +37,16 @@ def test_time_blocked_on_a_full_queue_is_not_the_hosts(tmp_path):
 
 def test_two_changes_that_remove_one_wait_do_not_add_up(tmp_path):
     def step(p, n):
-        p.load(4000)
         p.products(40)
         p.item()
+        p.now += 3500
 
     result, what_if = analyzed(record(tmp_path / "t.json", step), verify=False)
     edits = [entry.edit for entry in diagnosis.advise(what_if)]
-    assert by_pattern(result).keys() == {"slow_loader", "blocking_sync"}
-    assert sum(entry["share"] for entry in result["advice"]) > 0.6
-    assert saving_share(what_if, what_if.together(edits)) == pytest.approx(1 / 3, abs=0.02)
+    assert by_pattern(result).keys() == {"host_stall", "blocking_sync"}
+    together = saving_share(what_if, what_if.together(edits))
+    assert together == pytest.approx(1 / 3, abs=0.03)
+    assert sum(entry["share"] for entry in result["advice"]) > together + 0.1
 
 
 def test_a_timed_run_prices_the_step_without_the_profiler(tmp_path):
@@ -54,8 +55,8 @@ def test_a_timed_run_prices_the_step_without_the_profiler(tmp_path):
         p.products(40)
         p.item()
 
-    result, _ = analyzed(record(tmp_path / "t.json", step), verify=False, timed_step_s=0.010)
-    assert result["advice"][0]["step_ms"] == 10
+    result, _ = analyzed(record(tmp_path / "t.json", step), verify=False, timed_step_s=0.009)
+    assert result["advice"][0]["step_ms"] == pytest.approx(9)
     assert result["advice"][0]["saving_ms"] < 4
 
 

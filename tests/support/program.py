@@ -10,7 +10,7 @@ from support.traces import span, write
 
 H100 = "NVIDIA H100 80GB HBM3"
 BF16 = "c10::BFloat16"
-# A product of this shape takes 200 µs at an H100's attainable rate.
+# A product of this shape takes 175 µs at an H100's attainable rate.
 SQUARE = [[4096, 4096], [4096, 4096]]
 QUEUE_DEPTH = 1024
 
@@ -56,7 +56,7 @@ class Program:
             self.now += self.host_us
             self.launch(kernel or f"void at::native::{name[6:]}_elementwise_kernel", us)
 
-    def products(self, count, us=200):
+    def products(self, count, us=175):
         for _ in range(count):
             self.op("aten::mm", SQUARE, us, "nvjet_tst_bf16_256x128")
 
@@ -83,7 +83,7 @@ class Program:
             self.now += us
 
 
-def record(path, step, steps=5, **machine):
+def record(path, step, steps=4, **machine):
     """Write the trace of a program that calls `step(program, number)` in each of its steps."""
     program = Program(**machine)
     for number in range(steps):

@@ -177,6 +177,12 @@ class ReplayedRank:
         """When the GPU has no work; without a GPU, the whole window."""
         return self.window - Intervals.of(self.trace.gpu)
 
+    def idle_during(self, host_time: Intervals) -> Intervals:
+        """Return the idle part of some of the host's time, which may end after the GPU's window."""
+        if not self.graph.window.repeats:
+            return host_time & self.idle
+        return (host_time & self.host_window) - Intervals.of(self.trace.gpu)
+
     @cached_property
     def _activity(self) -> pd.DataFrame:
         return divide_time(self.trace, self.window)

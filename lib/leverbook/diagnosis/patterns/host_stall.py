@@ -23,7 +23,8 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         return None
     stalls = _stalls(rank, limits.stall_ms * 1e6)
     kinds = ("host_other", "host_dispatch", "host_sync") if rank.has_gpu else ("host_other",)
-    if not (idle := stalls & rank.time_in(*kinds)).total:
+    idle = rank.idle_during(stalls) if rank.has_gpu else stalls & rank.time_in(*kinds)
+    if not idle.total:
         return None
     op = _longest_op(rank, idle)
     doing = f"`{op}` on the CPU" if op else "code outside any op"

@@ -22,7 +22,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     lengths = rank.loader.end - rank.loader.start
     if len(lengths) > 2 and lengths[0] > 10 * lengths[1:].max():
         waits -= Intervals(rank.loader.start[:1], rank.loader.end[:1])
-    if not (waited_ns := (waits & rank.idle).total):
+    if not (waited_ns := rank.idle_during(waits).total):
         return None
     who = "The GPU sits idle" if rank.has_gpu else "The loop waits"
     pinned = ", pin_memory=True" if rank.has_gpu else ""
@@ -68,7 +68,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         snippet or None,
         levers,
         ops=ops,
-        where=rank.place_during(waits & rank.idle),
+        where=rank.place_during(rank.idle_during(waits)),
         explains_host=rank.loader,
         at_most_ns=waited_ns,
         sets_pace=is_starved and waited_ns > _PACING_SHARE * rank.window.total,

@@ -2,7 +2,8 @@
 
 from leverbook.diagnosis import describe_coverage
 from leverbook.reports.analysis.breakdowns import show_breakdowns, show_kernels
-from leverbook.reports.analysis.counters import show_measured
+from leverbook.reports.analysis.counters import describe_measured, show_measured
+from leverbook.reports.analysis.sections import show_idle, show_ops, show_steps, show_timeline
 from leverbook.reports.analysis.sensors import (
     show_agreement,
     show_gpu_sensors,
@@ -20,11 +21,7 @@ from leverbook.reports.analysis.sentences import (
 from leverbook.reports.analysis.step_timeline import show_step_timeline, timeline_chart
 from leverbook.reports.analysis.tables import (
     filled_columns,
-    show_idle,
-    show_ops,
     show_run_platform,
-    show_steps,
-    show_timeline,
     show_warnings,
 )
 from leverbook.reports.analysis.time_charts import (
@@ -43,6 +40,7 @@ __all__ = [
     "critical_path_chart",
     "describe_coverage",
     "describe_launches",
+    "describe_measured",
     "describe_peak",
     "describe_steps",
     "filled_columns",
