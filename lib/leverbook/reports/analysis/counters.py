@@ -14,7 +14,8 @@ _CALLS: dict[str, str | tuple[str, str]] = {
     "calls": ("Calls", ",.0f"),
     "kernel_us": "µs a call",
 }
-_COLUMNS = _CALLS | {
+_COLUMNS: dict[str, str | tuple[str, str]] = {
+    **_CALLS,
     "time_share": ("Share", ".1%"),
     "gflop": "GFLOP, measured",
     "modelled_gflop": "GFLOP, modelled",
