@@ -2,19 +2,20 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import pytest
 
 from leverbook import InputError
-from leverbook.hardware.audit import Bmc, ipmi, load_profile
+from leverbook.hardware.audit import Bmc, ipmi, load_profile, redfish
 from leverbook.hardware.audit.bios import read_setting
 from leverbook.hardware.audit.bmc import ask_password, close_leftover_account
 from leverbook.hardware.audit.redfish import base_url
+from support.amd_node import wait_until
 from support.bmc import PASSWORD, USER, running_bmc, vendor_pages
 
 SLOT = "4"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -83,6 +84,37 @@ def test_redirects_baseboards_and_bare_attributes(serve):
     assert "is no address" in read(bmc).warnings[0]
     bmc.pages["/redfish/v1/Systems"] = {"Members": 3}
     assert "not in Redfish's form" in read(bmc).warnings[0]
+
+
+def test_links_and_pages_are_followed_as_redfish_specifies(serve):
+    bmc = serve()
+    english = {"Attributes": [{"AttributeName": "CPU009", "DisplayName": "SMT Control"}]}
+    places = [{"Language": "en", "PublicationUri": "x"}, {"Language": "ja", "Uri": "/ja"}]
+    bmc.pages = {
+        "/redfish/v1": {},
+        "/redfish/v1/Systems": {"Members": [], "Members@odata.nextLink": "/more?$skip=1"},
+        "/more?$skip=1": {"Members": [{"@odata.id": "/system"}]},
+        "/system": {"Bios": {"@odata.id": "/firmware"}},
+        "/firmware": {"Attributes": {"CPU009": "Enable"}, "AttributeRegistry": "Bios7.1.0.2"},
+        "/redfish/v1/Registries": {"Members": [{"@odata.id": "/3"}]},
+        "/3": {"Registry": "Bios7.1.0", "Location": [*places, {"Language": "en-US", "Uri": "/en"}]},
+        "/en": {"RegistryEntries": english},
+    }
+    setting = read_setting(load_profile("os").knobs["smt"], read(bmc).bioses["node01"])
+    assert (setting.attribute, setting.value) == ("CPU009", "on")
+
+
+def test_openbmcs_page_without_settings_is_not_read_as_a_bios(serve):
+    bmc = serve()
+    page = {"@odata.type": "#Bios.v1_1_0.Bios", "Name": "BIOS Configuration", "Id": "BIOS"}
+    bmc.pages[next(path for path in bmc.pages if path.endswith("Bios"))] = page
+    reading = read(bmc)
+    assert not reading.bioses and "shows no BIOS settings" in reading.warnings[0]
+
+
+def test_a_page_past_the_limit_is_not_read(serve, monkeypatch):
+    monkeypatch.setattr(redfish, "MAX_PAGE_BYTES", 2000)
+    assert "Bios is over" in read(serve()).warnings[0]
 
 
 def test_the_password_goes_to_no_other_address(serve, tmp_path):
@@ -243,10 +275,7 @@ def test_a_guard_revokes_when_the_process_dies_in_the_middle_of_the_grant(serve)
     audit = f"Bmc({bmc.address!r}, create_account=True, insecure=True).read(['node01'])"
     script = f"from leverbook.hardware.audit import Bmc; {audit}"
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    deadline = time.monotonic() + 60
-    while not bmc.state["calls"][-1].startswith("channel getaccess"):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: bmc.state["calls"][-1].startswith("channel getaccess"))
     assert f"user enable {SLOT}" in bmc.state["calls"]
     assert_revoked(bmc)
 

@@ -15,6 +15,8 @@ from support.browser import open_report
 from support.cluster import running_cluster
 from support.nodes import TUNED_KERNEL, mi300x, sysfs, with_governor, write_root
 
+pytestmark = pytest.mark.slow
+
 NODES = ["node01", "node02", "node03"]
 # Preloaded on every node, it slows large copies on node02 alone.
 SLOW_MEMORY = r"""

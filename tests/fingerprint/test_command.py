@@ -10,6 +10,8 @@ from support import LEVERBOOK, leverbook, read_result
 from support.bmc import PASSWORD, USER, running_bmc, vendor_pages
 from support.nodes import TUNED_KERNEL, sysfs, write_root
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def bmc(data, tmp_path):
@@ -58,6 +60,7 @@ def test_an_audit_with_a_login_keeps_the_password_out_of_everything(bmc, tmp_pat
     assert done.returncode == result["exit_code"] == 1
     wrong = {row["knob"]: row["bios_value"] for row in result["audit"] if row["verdict"] == "fail"}
     assert wrong == {"power_profile": "PerfPerWattOptimizedOs", "apbdis": "Disabled"}
+    assert "2 settings should change" in result["summary"]
     assert_nowhere([PASSWORD, "SHA256SystemPassword"], out, done)
     assert any("--bmc-user" in line for line in command_lines)
     assert PASSWORD not in " ".join(command_lines)

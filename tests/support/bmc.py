@@ -42,7 +42,9 @@ class FakeBmc:
         return json.loads(self._state.read_text())
 
     def change(self, **changes):
-        self._state.write_text(json.dumps(self.state | changes))
+        scratch = self._state.with_suffix(".new")
+        scratch.write_text(json.dumps(self.state | changes))
+        scratch.replace(self._state)
 
     def admits(self, header):
         name, _, password = base64.b64decode(header.removeprefix("Basic ")).decode().partition(":")

@@ -1,15 +1,15 @@
 import pytest
 
-from leverbook.hardware.partitions import node, processes, restore, sweep
+from leverbook.hardware.partitions import commands, processes, restore, sweep
 from support.amd_node import StandInNode
 
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     """Make a stand-in node, put it on PATH, and shorten the waits that suit real hardware."""
-    monkeypatch.setattr(node, "SETTLE_S", 0.02)
-    monkeypatch.setattr(node, "BUSY_RETRY_S", 0.01)
-    monkeypatch.setattr(node, "BUSY_PATIENCE_S", 0.02)
+    monkeypatch.setattr(commands, "SETTLE_S", 0.02)
+    monkeypatch.setattr(commands, "BUSY_RETRY_S", 0.01)
+    monkeypatch.setattr(commands, "BUSY_PATIENCE_S", 0.02)
     monkeypatch.setattr(sweep, "BUSY_GRACE_S", 0)
     monkeypatch.setattr(restore, "HANDOVER_S", 0.1)
     monkeypatch.setattr(processes, "GRACE_S", 0.5)

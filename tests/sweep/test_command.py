@@ -12,6 +12,8 @@ from support import LEVERBOOK, ROOT, leverbook, read_result
 from support.amd_node import BENCHMARK, CARD, wait_until
 from support.browser import open_report
 
+pytestmark = pytest.mark.slow
+
 
 def arguments(node, modes):
     card = ["--gpu", "0", "--modes", modes, "--benchmark-command", BENCHMARK]
@@ -55,6 +57,7 @@ def test_the_default_is_simulated_and_reaches_no_tool_on_path(stand_in):
     done = leverbook("sweep", "--sudo", "--repeats", 2, "--modes", "SPX,QPX", cwd=node.folder)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Simulated. QPX is best")
+    assert "from SPX to QPX gives 2" in done.stdout and "times the latency" in done.stdout
     result = read_result(next((node.folder / "outputs").iterdir()))
     assert result["simulated"] and "simulated" in result["warnings"][0]
     assert node.log("calls") == []

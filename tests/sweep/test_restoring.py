@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from leverbook import InputError
 from leverbook.commands.restore import command as restore_command
 from leverbook.hardware.partitions import Sweep, restore
-from leverbook.hardware.partitions.node import real_node
+from leverbook.hardware.partitions.commands import real_node
 from leverbook.hardware.partitions.processes import identify, stop_benchmarks
 from leverbook.hardware.partitions.sweep import close_abandoned
 from support import LEVERBOOK, ROOT
@@ -53,7 +53,7 @@ def guard_of(node):
 
 def leave_changed(node, mode="CPX"):
     node.put(CARD, mode)
-    restore.Record("gone", CARD, "SPX", sudo=False).save(real_node())
+    restore.RestoreRecord("gone", CARD, "SPX", sudo=False).save(real_node())
 
 
 def run_restore(*flags):
@@ -156,7 +156,7 @@ def test_restore_spares_a_job_that_has_since_taken_the_card(stand_in):
 
 def test_restore_spares_it_also_when_only_a_staged_set_has_to_be_undone(stand_in):
     node = stand_in(busy={f"{CARD}.0": [4242]})
-    restore.Record("gone", CARD, "SPX", sudo=False, set_unconfirmed=True).save(real_node())
+    restore.RestoreRecord("gone", CARD, "SPX", sudo=False, set_unconfirmed=True).save(real_node())
     assert (run_restore()[0], node.log("sets")) == (3, [])
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 from leverbook.hardware.partitions import Benchmark, Sweep, choose_mode, compare_modes
 from leverbook.hardware.partitions.benchmark import Run
 from leverbook.hardware.partitions.cards import Card
-from leverbook.hardware.partitions.node import ModeError, Node
+from leverbook.hardware.partitions.commands import ModeError, Node
 from leverbook.hardware.partitions.power import energy_j
 from leverbook.hardware.partitions.ranking import clearly_beats
 from leverbook.hardware.partitions.readings import LOG, Reading, read_partition

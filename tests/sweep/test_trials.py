@@ -2,8 +2,7 @@
 
 import pytest
 
-from leverbook.hardware.partitions import Sweep, processes
-from leverbook.hardware.partitions import node as commands
+from leverbook.hardware.partitions import Sweep, commands, processes
 from support.amd_node import BENCHMARK, CARD, plan, run_sweep, wait_until
 
 
@@ -128,6 +127,17 @@ def test_a_busy_set_is_retried_and_late_devices_are_awaited(stand_in, monkeypatc
     assert node.modes_set() == ["DPX", "DPX", "DPX", "SPX"]
 
 
+@pytest.mark.parametrize(
+    ("choices", "reason"),
+    [("S, P, X, ,,  , D, P, X", "use another release"), ("'SPX', 'CPX'", "does not support it")],
+)
+def test_a_mode_that_amd_smis_parser_rejects_needs_no_restore(stand_in, choices, reason):
+    said = "amd-smi set: error: argument -C/--compute-partition: invalid choice: 'DPX'"
+    node = stand_in(set={"DPX": [f"{said} (choose from {choices})"]})
+    assert reason in run_sweep(node, "DPX")[1]["DPX"]["reason"]
+    assert node.modes_set() == ["DPX"]
+
+
 def test_a_failed_reading_after_a_run_is_tried_again(stand_in):
     node = stand_in()
     sweep = plan(node, "SPX")
@@ -145,7 +155,7 @@ def test_a_tool_that_hangs_is_ended_with_what_its_wrapper_started(tmp_path):
     said, succeeded = commands._run(("sh", "-c", script, str(tmp_path / "pid")), 1)
     assert (said, succeeded) == ("it did not answer within 1 s", False)
     pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not any(map(processes._is_alive, processes.identify([pid]))), 10)
+    wait_until(lambda: not any(map(processes._is_alive, processes.identify([pid]))))
 
 
 @pytest.mark.parametrize("backend", ["module://matplotlib_inline.backend_inline", "agg"])

@@ -264,6 +264,7 @@ def test_real_gpus_that_spin_during_checkpoints_are_not_taken_for_busy(data):
     telemetry = read_telemetry(data / "telemetry" / "h100x8-training-nvidia-smi.csv.gz")
     warnings = data_warnings(telemetry, gpu_usage(telemetry), find_gaps(telemetry))
     assert "overstates the work of 7 of 8 GPUs" in warnings[-1]
+    assert "waiting for host GPU 0, which is busy only 31%" in warnings[-1]
 
 
 @pytest.mark.parametrize(("name", "blank"), [(POWER, 65_535), (COUNTER, 9.2e18)])

@@ -19,6 +19,8 @@ from leverbook.telemetry.sources import promql
 from support import leverbook
 from support.telemetry import START_S, job, load, prometheus, two_jobs, victoria_metrics
 
+pytestmark = pytest.mark.slow
+
 ODD_JOB = 'a"b.*\\{x}'
 TOKEN = "not-a-real-token"
 
@@ -158,8 +160,12 @@ def gateway(answer):
         def do_GET(self):
             status, body = answer(self)
             self.send_response(status)
+            self.send_header("Location", "/prometheus/api/v1/query")
             self.end_headers()
             self.wfile.write(body)
+
+        def do_POST(self):
+            self.do_GET()
 
         def log_message(self, *_):
             pass
@@ -207,6 +213,38 @@ def test_failures_are_retried_and_the_token_reaches_no_file(guarded, tmp_path):
     assert result["foms"]["energy_j"] == pytest.approx(8 * 600 * 30)
     saved = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert TOKEN.encode() not in saved + (done.stdout + done.stderr).encode()
+
+
+def test_a_long_query_is_posted_and_a_partial_answer_is_pointed_out(guarded, impatient):
+    def answer(request):
+        if len(request.path) > 1000:
+            return 414, b""
+        form = request.rfile.read(int(request.headers["Content-Length"] or 0)).decode()
+        response = client.get(f"{request.path}?{form}" if form else request.path)
+        if not response.is_success:
+            return response.status_code, b""
+        return 200, json.dumps(response.json() | {"warnings": ["a store is down"]}).encode()
+
+    login = {"Authorization": f"Bearer {TOKEN}"}
+    with (
+        httpx.Client(base_url=guarded, headers=login, trust_env=False) as client,
+        gateway(answer) as address,
+    ):
+        telemetry = read_telemetry(address, "4242")
+    assert measure_energy(telemetry).energy_j == pytest.approx(8 * 600 * 30)
+    assert "may have left samples out (a store is down)" in telemetry.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (302, b"", "redirects to /prometheus;"),
+        (200, b'{"status": "success", "data": []}', "not answer as Prometheus"),
+    ],
+)
+def test_an_answer_outside_the_api_is_refused(status, body, message):
+    with gateway(lambda _: (status, body)) as address, pytest.raises(InputError, match=message):
+        read_telemetry(address, "1")
 
 
 def test_a_missing_token_names_its_variable(guarded):

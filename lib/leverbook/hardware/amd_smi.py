@@ -71,7 +71,7 @@ def error_status(text: str) -> str | None:
     return match[1] if match else None
 
 
-def last_words(text: str) -> str:
+def output_tail(text: str) -> str:
     """Return the end of some output as one line, for a message."""
     return " ".join(_COLOUR.sub("", text).split())[-200:] or "no output"
 
@@ -104,7 +104,7 @@ def parse_rows(text: str) -> list[Row]:
         return _json_rows(text)
     if rows := _indented_rows(text) or _table_rows(text):
         return rows
-    raise AmdSmiError(last_words(text))
+    raise AmdSmiError(output_tail(text))
 
 
 def parse_devices(*texts: str) -> list[Device]:
@@ -167,7 +167,7 @@ def parse_processes(text: str, indices: list[int]) -> dict[int, str]:
     Anything that is not plainly idle or a process is an error: it must not pass for idle.
     """
     if error_status(text) or not _JSON_START.search(text):
-        raise AmdSmiError(last_words(text))
+        raise AmdSmiError(output_tail(text))
     rows = _json_rows(text)
     if any(_index(row) is None for row in rows):
         raise AmdSmiError("a row has no GPU index")

@@ -23,18 +23,18 @@ _DISMISSED = "done"
 
 @contextmanager
 def guard_running(
-    watch: Callable[[], None], brief: object, keep_open: tuple[int, ...] = ()
+    watch: Callable[[], None], arguments: object, keep_open: tuple[int, ...] = ()
 ) -> Iterator[int]:
     """Run `watch` in a guard, and yield the pipe to it once it has called `detach`.
 
-    The guard also waits for any command that inherits the pipe. `brief` shows in `ps`.
+    The guard also waits for any command that inherits the pipe. `arguments` shows in `ps`.
     """
     program = f"from {watch.__module__} import {watch.__name__} as watch; watch()"
     reading, writing = os.pipe()
     try:
         try:
             starter = subprocess.run(
-                [sys.executable, "-P", "-c", program, msgspec.json.encode(brief)],
+                [sys.executable, "-P", "-c", program, msgspec.json.encode(arguments)],
                 stdin=reading,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -61,8 +61,8 @@ def dismiss(pipe: int) -> None:
 
 
 def detach(kind: type[T]) -> T:
-    """Become a guard, and return its brief."""
-    brief = msgspec.json.decode(sys.argv[1], type=kind)
+    """Become a guard, and return its arguments."""
+    arguments = msgspec.json.decode(sys.argv[1], type=kind)
     # A scheduler signals every process of a job, and leaves some time before it kills them.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
@@ -70,7 +70,7 @@ def detach(kind: type[T]) -> T:
     if os.fork():
         os._exit(0)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-    return brief
+    return arguments
 
 
 def until_abandoned() -> Iterator[str]:

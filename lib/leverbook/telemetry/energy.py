@@ -70,7 +70,7 @@ def measure_energy(telemetry: Telemetry, samples: float | None = None) -> Energy
         )
         unknown["energy_per_sample_j"] = "Part of the energy was not measured."
     elif not (samples := samples or telemetry.samples):
-        unknown["energy_per_sample_j"] = "Nothing says how many samples were trained on."
+        unknown["energy_per_sample_j"] = "Give the number of samples with `--set samples=N`."
     per_sample_j = energy_j / samples if samples and not unknown else None
     return Energy(gpus, energy_j, mean_power_w, per_sample_j, coverage, unknown, warnings)
 
@@ -85,7 +85,7 @@ def start_up_note(telemetry: Telemetry) -> list[str]:
     used = f", and used {active_j:,.0f} J in that time" if active_j else ""
     return [
         f"The figures include start-up or shutdown. The GPUs work from second {start_s:.0f} to "
-        f"{end_s:.0f}{used}; --set window={start_s:.0f},{end_s:.0f} leaves the rest out."
+        f"{end_s:.0f}{used}; `--set window={start_s:.0f},{end_s:.0f}` leaves the rest out."
     ]
 
 

@@ -161,26 +161,26 @@ def _of_job(raw: list[Series], job: str, used: set[str], warnings: list[str]) ->
     for series in raw:
         if series.metric == "job":
             marks[series.host].append(series)
-    stays = {
-        host: _last_stay(of_host, job, warnings)
+    spans = {
+        host: _last_attempt(of_host, job, warnings)
         for host, of_host in marks.items()
         if any(series.job == job for series in of_host)
     }
-    if not stays:
+    if not spans:
         return [series for series in raw if series.job == job]
     # On a node where Omnistat failed, our own sampler marked nothing.
-    stays |= dict.fromkeys(used - marks.keys(), Window(-np.inf, np.inf))
+    spans |= dict.fromkeys(used - marks.keys(), Window(-np.inf, np.inf))
     kept = []
     for series in raw:
-        if (stay := stays.get(series.host)) and series.job in ("", job):
+        if (span := spans.get(series.host)) and series.job in ("", job):
             # A kernel's totals are differenced from their first value, wherever that lies.
-            start_s = -np.inf if series.metric.startswith("kernel") else stay.start_s
-            inside = (series.times_s >= start_s) & (series.times_s <= stay.end_s)
+            start_s = -np.inf if series.metric.startswith("kernel") else span.start_s
+            inside = (series.times_s >= start_s) & (series.times_s <= span.end_s)
             kept.append(series if inside.all() else series.take(inside))
     return kept
 
 
-def _last_stay(marks: list[Series], job: str, warnings: list[str]) -> Window:
+def _last_attempt(marks: list[Series], job: str, warnings: list[str]) -> Window:
     """Return a job's first and last sample on a node, after any other job that interrupted it."""
     own = np.unique(np.concatenate([s.times_s for s in marks if s.job == job]))
     others = np.concatenate([[], *(s.times_s for s in marks if s.job != job)])

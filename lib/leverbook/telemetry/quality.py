@@ -19,6 +19,8 @@ _MAD_PER_SIGMA = 0.6745
 STAGGER_S = 5.0
 # The part of a GPU's busy time at low power that is worth a warning.
 NOTED_WAITING = 0.25
+# A GPU with less than this part of their utilization may be the one that they wait for.
+AWAITED_SHARE = 0.75
 # Omnistat calls this temperature critical.
 CRITICAL_C = 100
 
@@ -124,10 +126,19 @@ def data_warnings(telemetry: Telemetry, gpus: pd.DataFrame, gaps: pd.DataFrame) 
             "That is usually a fault in the program; look for a CUDA error in the job's log."
         )
     if len(gpus) and len(waiting := gpus[gpus.low_power_share > NOTED_WAITING]):
+        others = gpus[gpus.used].drop(waiting.index, errors="ignore")
+        awaited = others[others.utilization_pct < AWAITED_SHARE * waiting.utilization_pct.median()]
         warnings.append(
             f"Utilization overstates the work of {len(waiting):,} of {len(gpus):,} GPUs: for "
             f"{waiting.low_power_share.mean():.0%} of their busy time they draw little power, as "
             "kernels do that wait for another rank or are very small."
+            + (
+                f" They may be waiting for {listing(list(awaited.name))}, which is busy only "
+                f"{awaited.utilization_pct.mean():.0f}% of the time. Look for work that only its "
+                "rank does, such as saving checkpoints or evaluating."
+                if 0 < len(awaited) < len(waiting)
+                else ""
+            )
         )
     return warnings
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import ssl
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +16,9 @@ from leverbook.hardware.audit.bios import Bios
 
 TIMEOUT = httpx.Timeout(30, connect=5)
 MAX_REDIRECTS = 3
+MAX_PAGES = 64
+MAX_PAGE_BYTES = 32 * 2**20
+_HEADERS = {"Accept": "application/json", "OData-Version": "4.0"}
 # Such as CPU009, which means nothing without the attribute registry.
 _OPAQUE = re.compile(r"[A-Z]{2,}\d[0-9A-Z]+")
 _HOST = re.compile(r"([\w-]{1,63}(\.|$))+|[\da-fA-F.]*:[\da-fA-F:.]+")
@@ -60,7 +65,15 @@ def tls_context(ca_cert: str | None, insecure: bool) -> ssl.SSLContext:
     return context
 
 
+def _attributes(page: dict[str, Any]) -> dict[str, Any]:
+    """Return a Bios page's settings. OpenBMC's page has none, and iLO 4's are at its top level."""
+    is_standard = "Attributes" in page or str(page.get("@odata.type")).startswith("#Bios.")
+    return dict(page.get("Attributes") or {}) if is_standard else page
+
+
 class Redfish:
+    """One BMC."""
+
     def __init__(self, address: str, tls: ssl.SSLContext) -> None:
         self.address, self._origin, self._tls = address, base_url(address), tls
 
@@ -73,11 +86,10 @@ class Redfish:
         with self._client((user, password)) as client:
             try:
                 # A GPU baseboard is a system too, and has no BIOS.
-                for member in self._get(client, "/redfish/v1/Systems")["Members"]:
+                for system in self._members(client, "/redfish/v1/Systems"):
                     with suppress(_Missing):
-                        page = self._get(client, member["@odata.id"].rstrip("/") + "/Bios")
-                        # iLO 4 has no wrapper around its attributes.
-                        if attributes := dict(page.get("Attributes", page)):
+                        page = self._bios_page(client, system)
+                        if attributes := _attributes(page):
                             return Bios(attributes, self._display_names(client, page, attributes))
             except (LookupError, TypeError, AttributeError, ValueError):
                 raise self._error(
@@ -85,15 +97,45 @@ class Redfish:
                 ) from None
         raise self._error("it shows no BIOS settings; its licence may not include them")
 
+    def _members(self, client: httpx.Client, path: str) -> Iterator[str]:
+        """Yield the links of a collection, which may come in several pages."""
+        for _ in range(MAX_PAGES):
+            page = self._get(client, path)
+            yield from (member["@odata.id"] for member in page["Members"])
+            if not (path := page.get("Members@odata.nextLink", "")):
+                return
+
+    def _bios_page(self, client: httpx.Client, system: str) -> dict[str, Any]:
+        try:
+            return self._get(client, system.rstrip("/") + "/Bios")
+        except _Missing:
+            # Redfish has not always fixed this path, so older BMCs give their own in a link.
+            if link := self._get(client, system).get("Bios"):
+                return self._get(client, link["@odata.id"])
+            raise
+
     def _display_names(
         self, client: httpx.Client, page: dict[str, Any], attributes: dict[str, Any]
     ) -> dict[str, str]:
         if 2 * sum(bool(_OPAQUE.fullmatch(name)) for name in attributes) > len(attributes):
-            with suppress(RedfishError, LookupError, TypeError):
-                index = self._get(client, f"/redfish/v1/Registries/{page['AttributeRegistry']}")
-                entries = self._get(client, index["Location"][0]["Uri"])["RegistryEntries"]
-                return {e["AttributeName"]: e.get("DisplayName", "") for e in entries["Attributes"]}
+            with suppress(RedfishError, LookupError, TypeError, ValueError):
+                places = self._registry(client, page["AttributeRegistry"])["Location"]
+                # There is one for each language, and some are only on the maker's web site.
+                served = [place for place in places if place.get("Uri")]
+                place = max(served, key=lambda place: place.get("Language", "").startswith("en"))
+                entries = self._get(client, place["Uri"])["RegistryEntries"]["Attributes"]
+                return {e["AttributeName"]: str(e.get("DisplayName") or "") for e in entries}
         return {}
+
+    def _registry(self, client: httpx.Client, name: str) -> dict[str, Any]:
+        """Return the page that says where a registry is. Its path need not end in its name."""
+        with suppress(_Missing):
+            return self._get(client, f"/redfish/v1/Registries/{name}")
+        for link in self._members(client, "/redfish/v1/Registries"):
+            page = self._get(client, link)
+            if name == page.get("Id") or name.startswith(page.get("Registry") or "\0"):
+                return page
+        raise LookupError(name)
 
     def _client(self, login: tuple[str, str] | None) -> httpx.Client:
         # A site's proxy has no business with a BMC's password.
@@ -108,23 +150,33 @@ class Redfish:
                 raise self._error(f"its link {path!r:.80} is no address; check the BMC") from None
             if (url.scheme, url.netloc) != (self._origin.scheme, self._origin.netloc):
                 raise self._error(f"it points to {url.scheme}://{url.host}, which is not followed")
-            response = self._send(client, url)
+            response, body = self._send(client, url)
             if not response.has_redirect_location:
                 break
             path = response.headers["location"]
+        if response.status_code == 403 and b"PasswordChangeRequired" in body:
+            raise self._error("the account must change its password; do that on the BMC's page")
         if response.status_code in (401, 403):
             raise self._error("it refused the login; check the user and password", LoginRefused)
         if not response.is_success:
-            kind = _Missing if response.status_code in (400, 404, 405) else RedfishError
-            raise self._error(f"{url.path} gave HTTP {response.status_code}; turn Redfish on", kind)
-        with suppress(ValueError):
-            if isinstance(page := response.json(), dict):
+            kind = _Missing if response.status_code in (400, 404, 405, 501) else RedfishError
+            remedy = "try again later" if response.status_code == 503 else "turn Redfish on"
+            raise self._error(f"{url.path} gave HTTP {response.status_code}; {remedy}", kind)
+        with suppress(ValueError, RecursionError):
+            if isinstance(page := json.loads(body), dict):
                 return page
         raise self._error(f"{url.path} is not a Redfish page; check the address")
 
-    def _send(self, client: httpx.Client, url: httpx.URL) -> httpx.Response:
+    def _send(self, client: httpx.Client, url: httpx.URL) -> tuple[httpx.Response, bytearray]:
         try:
-            return client.get(url, headers={"Accept": "application/json"})
+            with client.stream("GET", url, headers=_HEADERS) as response:
+                body = bytearray()
+                for piece in response.iter_bytes():
+                    body += piece
+                    if len(body) > MAX_PAGE_BYTES:
+                        limit = f"{MAX_PAGE_BYTES / 2**20:g} MiB"
+                        raise self._error(f"{url.path} is over {limit}; check the address")
+                return response, body
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 cause = str(error).partition("failed: ")[2].partition(" (_ssl")[0].rstrip(".")

@@ -12,6 +12,8 @@ from leverbook.text.hosts import expand_hosts
 
 EXCLUDE_FILE = "exclude.txt"
 
+MAX_EXCLUDE_BYTES = 16 * 2**20
+
 
 def write_exclude(folder: PathLike, reasons: Mapping[str, str]) -> None:
     """Write `exclude.txt`: each host on a line of its own, under its reason."""
@@ -30,5 +32,5 @@ def read_exclude(given: PathLike | None) -> list[str]:
     elif path.is_dir() and ("/" in str(given) or (path / "result.json").exists()):
         raise InputError(f"{given}: has no {EXCLUDE_FILE}; run `leverbook fingerprint --health`.")
     if path.is_file() or "/" in str(given) or path.suffix == ".txt":
-        return expand_hosts(re.sub(r"#.*", "", read_text(path)), str(path))
+        return expand_hosts(re.sub(r"#.*", "", read_text(path, MAX_EXCLUDE_BYTES)), str(path))
     return expand_hosts(str(given), "exclude")

@@ -14,8 +14,8 @@ from pathlib import Path
 from leverbook.errors import InputError
 from leverbook.hardware.partitions import power
 from leverbook.hardware.partitions.cards import Layout
+from leverbook.hardware.partitions.commands import ModeError, unmasked_environment
 from leverbook.hardware.partitions.guard import Guard
-from leverbook.hardware.partitions.node import ModeError, unmasked_environment
 from leverbook.hardware.partitions.processes import (
     MARK,
     identify,
@@ -23,6 +23,7 @@ from leverbook.hardware.partitions.processes import (
     stop_benchmarks,
 )
 from leverbook.hardware.partitions.readings import LOG, Reading, read_partition
+from leverbook.redaction import hide
 from leverbook.schema import suggest
 from leverbook.text import placeholders
 
@@ -36,8 +37,6 @@ PLACEHOLDERS = (
     "port",
     "run_dir",
 )
-# Other braces stay as they are: JSON, and `${NAME}` for a shell that the user starts.
-
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}
 _MOST_PARTITIONS = 8
 
@@ -171,7 +170,7 @@ class Benchmark:
                     seconds.setdefault(index, elapsed_s)
                 elif code:
                     how = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
-                    raise ModeError(f"partition {index} {how}{_last_words(folders[index])}")
+                    raise ModeError(f"partition {index} {how}{_last_line(folders[index])}")
             if not (running := [str(i) for i in range(len(children)) if i not in seconds]):
                 return [seconds[index] for index in range(len(children))]
             if elapsed_s > self.timeout_s:
@@ -218,11 +217,11 @@ def _check_pattern(flag: str, pattern: str | None) -> None:
         raise InputError(f"{flag}: is not a regular expression ({error}); correct it.") from None
 
 
-def _last_words(folder: Path) -> str:
+def _last_line(folder: Path) -> str:
     try:
         with (folder / LOG).open("rb") as log:
             log.seek(max(0, log.seek(0, 2) - 2000))
-            lines = log.read().decode(errors="replace").strip().splitlines()
+            lines = hide(log.read().decode(errors="replace")).strip().splitlines()
     except OSError:
         return ""
     return f" after printing: {lines[-1][-200:]}" if lines else ""

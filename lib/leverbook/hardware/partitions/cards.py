@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from leverbook.errors import InputError
 from leverbook.hardware.amd_smi import MODES, AmdSmiError, PartitionProfile
-from leverbook.hardware.partitions import node as commands
-from leverbook.hardware.partitions.node import ModeError, Node, polling
+from leverbook.hardware.partitions import commands
+from leverbook.hardware.partitions.commands import ModeError, Node, polling
 from leverbook.hardware.peaks import identify_gpu
 from leverbook.hardware.rocminfo import Agent
 
@@ -176,7 +176,7 @@ def _incomplete(card: Card, agents: list[Agent], count: int | None) -> str | Non
     return None
 
 
-def occupants(node: Node, address: str, partitions: int = 1, patience_s: float = 0) -> str | None:
+def why_busy(node: Node, address: str, partitions: int = 1, patience_s: float = 0) -> str | None:
     """Say why the card cannot be taken for idle, or None if every partition of it is."""
     for _ in polling(patience_s):
         try:

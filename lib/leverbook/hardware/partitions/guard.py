@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from leverbook.errors import InputError
 from leverbook.hardware import guarding
-from leverbook.hardware.partitions.node import Node
+from leverbook.hardware.partitions.commands import Node
 from leverbook.hardware.partitions.processes import identify
-from leverbook.hardware.partitions.restore import Record, put_back, read_record
+from leverbook.hardware.partitions.restore import RestoreRecord, read_record, restore_card
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Guard:
 
 
 @contextmanager
-def guarded(node: Node, record: Record, lock: int) -> Iterator[Guard]:
+def guarded(node: Node, record: RestoreRecord, lock: int) -> Iterator[Guard]:
     """Enter the block only once the guard is running."""
     with guarding.guard_running(watch, (node, record), keep_open=(lock,)) as pipe:
         yield Guard(pipe, lock)
@@ -38,10 +38,10 @@ def guarded(node: Node, record: Record, lock: int) -> Iterator[Guard]:
 
 def watch() -> None:
     """Be the guard."""
-    node, record = guarding.detach(tuple[Node, Record])
+    node, record = guarding.detach(tuple[Node, RestoreRecord])
     benchmarks = []
     for line in guarding.until_abandoned():
         benchmarks = identify(map(int, line.split()))
     with suppress(InputError):
         record = read_record(node, record.address) or record
-    put_back(node, record, benchmarks)
+    restore_card(node, record, benchmarks)

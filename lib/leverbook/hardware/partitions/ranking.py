@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from leverbook.hardware.partitions.benchmark import Run
@@ -114,11 +114,12 @@ def clearly_beats(
     lead = fmean(leader) - fmean(rival)
     if min(len(leader), len(rival)) < 2 or lead <= least_gain * fmean(rival):
         return False
-    errors = [(variance(totals) / len(totals), len(totals) - 1) for totals in (leader, rival)]
-    if not (squared := sum(error for error, _ in errors)):
+    if not stdev(leader) + stdev(rival):
         return True
-    freedom = 1 / sum((error / squared) ** 2 / degrees for error, degrees in errors)
-    return lead > _t(confidence, freedom) * math.sqrt(squared)
+    from scipy import stats
+
+    samples = [figure for t in (leader, rival) for figure in (fmean(t), stdev(t), len(t))]
+    return bool(stats.ttest_ind_from_stats(*samples, equal_var=False).pvalue < 1 - confidence)
 
 
 def _has(trial: Trial, metric: str) -> bool:
@@ -155,11 +156,7 @@ def _interval(values: list[float], confidence: float) -> tuple[float, float, flo
     mean, count = fmean(values), len(values)
     if count < 2:
         return mean, math.nan, math.nan
-    margin = _t(confidence, count - 1) * math.sqrt(variance(values) / count)
+    from scipy import stats
+
+    margin = float(stats.t.interval(confidence, count - 1)[1]) * stdev(values) / math.sqrt(count)
     return mean, max(0.0, mean - margin), mean + margin
-
-
-def _t(confidence: float, freedom: float) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(freedom, (1 + confidence) / 2))

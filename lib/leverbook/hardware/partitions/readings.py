@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from leverbook.files import decode_text
-from leverbook.hardware.partitions.node import ModeError
+from leverbook.hardware.partitions.commands import ModeError
 
 LOG = "benchmark.log"
 # By preference, with their units: those of vLLM's and SGLang's benchmarks, then a plain one.
@@ -34,7 +35,8 @@ _PRINTED = {
 }
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_LARGEST_RESULT_BYTES = 256 * 2**20
+# A larger JSON file is something else, such as a trace. Of a longer log, the end is read.
+MAX_RESULT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _documents(folder: Path) -> dict[str, Any]:
         str(path.relative_to(folder)): _last_document(decode_text(path.read_bytes()))
         for path in sorted(folder.rglob("*"))
         if path.suffix.lower() in (".json", ".jsonl") and path.is_file()
-        if path.stat().st_size <= _LARGEST_RESULT_BYTES
+        if path.stat().st_size <= MAX_RESULT_BYTES
     }
 
 
@@ -127,7 +129,9 @@ def _search_log(folder: Path, patterns: dict[str, str]) -> dict[str, Any]:
     """Return the last match of each pattern."""
     compiled = {name: re.compile(pattern) for name, pattern in patterns.items()}
     found = {}
-    with (folder / LOG).open(encoding="utf-8", errors="replace") as log:
+    with (folder / LOG).open("rb") as file:
+        file.seek(max(0, file.seek(0, io.SEEK_END) - MAX_RESULT_BYTES))
+        log = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
         for line in log:
             plain = _COLOUR.sub("", line)
             for name, pattern in compiled.items():

@@ -17,9 +17,9 @@ import psutil
 from leverbook.errors import InputError
 from leverbook.files import read_stored, write_json
 from leverbook.hardware.amd_smi import AmdSmiError
-from leverbook.hardware.partitions import node as commands
-from leverbook.hardware.partitions.cards import occupants
-from leverbook.hardware.partitions.node import Node, SetRefusedError, polling
+from leverbook.hardware.partitions import commands
+from leverbook.hardware.partitions.cards import why_busy
+from leverbook.hardware.partitions.commands import Node, SetRefusedError, polling
 from leverbook.hardware.partitions.processes import interrupts_deferred, stop_benchmarks
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ RESTORE_PATIENCE_S = 600.0
 
 
 @dataclass
-class Record:
+class RestoreRecord:
     """A card that may be out of its entry mode. The file exists until the card is back."""
 
     sweep_id: str
@@ -65,9 +65,9 @@ def record_path(node: Node, address: str) -> Path:
     return Path(node.records, f"{address.replace(':', '-')}.json")
 
 
-def read_record(node: Node, address: str) -> Record | None:
+def read_record(node: Node, address: str) -> RestoreRecord | None:
     path = record_path(node, address)
-    return read_as(Record, path) if path.exists() else None
+    return read_as(RestoreRecord, path) if path.exists() else None
 
 
 def read_as(kind: type[T], path: Path) -> T:
@@ -77,8 +77,8 @@ def read_as(kind: type[T], path: Path) -> T:
         raise InputError(f"{path}: is damaged ({error}); move it away.") from None
 
 
-def all_records(node: Node) -> list[Record]:
-    return [read_as(Record, path) for path in sorted(Path(node.records).glob("[!.]*.json"))]
+def all_records(node: Node) -> list[RestoreRecord]:
+    return [read_as(RestoreRecord, path) for path in sorted(Path(node.records).glob("[!.]*.json"))]
 
 
 @contextmanager
@@ -114,7 +114,9 @@ def _held() -> InputError:
     return InputError("Another sweep holds a card of this node; wait for it to end, or stop it.")
 
 
-def put_back(node: Node, record: Record, benchmarks: Collection[psutil.Process] = ()) -> bool:
+def restore_card(
+    node: Node, record: RestoreRecord, benchmarks: Collection[psutil.Process] = ()
+) -> bool:
     """Stop the benchmarks, then return the card to its entry mode. Never raises.
 
     On failure the record stays on disk, and its `problem` says what went wrong.
@@ -136,11 +138,11 @@ def put_back(node: Node, record: Record, benchmarks: Collection[psutil.Process] 
     return False
 
 
-def _needs_set(node: Node, record: Record) -> bool:
+def _needs_set(node: Node, record: RestoreRecord) -> bool:
     return record.set_unconfirmed or not is_in_entry_mode(node, record)
 
 
-def _set_entry_mode(node: Node, record: Record) -> str | None:
+def _set_entry_mode(node: Node, record: RestoreRecord) -> str | None:
     if not _needs_set(node, record):
         return None
     try:
@@ -152,14 +154,14 @@ def _set_entry_mode(node: Node, record: Record) -> str | None:
     return f"the set did not read back (amd-smi said: {said})"
 
 
-def is_in_entry_mode(node: Node, record: Record) -> bool:
+def is_in_entry_mode(node: Node, record: RestoreRecord) -> bool:
     try:
         return node.modes(record.address)[0] == record.entry_mode
     except AmdSmiError:
         return False
 
 
-def restore_cards(sudo: bool = False, allow_busy: bool = False) -> list[Record]:
+def restore_cards(sudo: bool = False, allow_busy: bool = False) -> list[RestoreRecord]:
     """Put back each card that this user's sweeps left changed on this machine.
 
     Returns their records; one with a `problem` is still changed.
@@ -175,17 +177,17 @@ def restore_cards(sudo: bool = False, allow_busy: bool = False) -> list[Record]:
     return records
 
 
-def _restore(node: Node, record: Record, allow_busy: bool) -> None:
+def _restore(node: Node, record: RestoreRecord, allow_busy: bool) -> None:
     stop_benchmarks(record.sweep_id)
     # Time has passed, and somebody else's job may have the card by now.
     unchecked = allow_busy or not _needs_set(node, record)
-    if busy := not unchecked and occupants(node, record.address, patience_s=commands.SETTLE_S):
+    if busy := not unchecked and why_busy(node, record.address, patience_s=commands.SETTLE_S):
         record.problem = f"{busy}, and only --allow-busy sets a card that may be in use"
     else:
-        put_back(node, record)
+        restore_card(node, record)
 
 
-def leftover_advice(node: Node, record: Record, mode: str) -> str:
+def leftover_advice(node: Node, record: RestoreRecord, mode: str) -> str:
     path = shlex.quote(str(record_path(node, record.address)))
     return (
         f"An earlier sweep left card {record.address} in {mode}, not its entry mode "

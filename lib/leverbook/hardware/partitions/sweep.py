@@ -17,10 +17,10 @@ from leverbook.hardware.amd_smi import AmdSmiError
 from leverbook.hardware.partitions import cards, restore
 from leverbook.hardware.partitions.benchmark import Benchmark
 from leverbook.hardware.partitions.cards import Card
+from leverbook.hardware.partitions.commands import Node
 from leverbook.hardware.partitions.guard import Guard, guarded
-from leverbook.hardware.partitions.node import Node
 from leverbook.hardware.partitions.processes import interrupts_deferred, stop_benchmarks
-from leverbook.hardware.partitions.restore import Record
+from leverbook.hardware.partitions.restore import RestoreRecord
 from leverbook.hardware.partitions.trials import RUNS, HeldCard, Trial, plan_trial
 from leverbook.onnode import platform_capture
 
@@ -99,7 +99,7 @@ class Sweep:
             return Exit.DONE if self.planned_modes else Exit.BAD_ANSWER
         return Exit.DONE if anything_measured and self.state == "finished" else Exit.BAD_ANSWER
 
-    def open_record(self) -> Record | None:
+    def open_record(self) -> RestoreRecord | None:
         """Return this sweep's record, which exists while its card may be changed."""
         record = restore.read_record(self.node, self.card.address)
         return record if record and record.sweep_id == self.sweep_id else None
@@ -114,7 +114,9 @@ class Sweep:
         with ExitStack() as stack:
             lock = stack.enter_context(restore.locked(self.node))
             self._require_as_planned(allow_busy)
-            record = Record(self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo)
+            record = RestoreRecord(
+                self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo
+            )
             guard = stack.enter_context(guarded(self.node, record, lock))
             self._begin(record, guard)
             try:
@@ -126,7 +128,9 @@ class Sweep:
                 self.fault = traceback.format_exc()
                 self._end("fault")
             with suppress(KeyboardInterrupt), interrupts_deferred():
-                self.not_restored = None if restore.put_back(self.node, record) else record.advice()
+                self.not_restored = (
+                    None if restore.restore_card(self.node, record) else record.advice()
+                )
                 with suppress(OSError):
                     self.save()
                 guard.dismiss()
@@ -140,7 +144,9 @@ class Sweep:
         # Only a restore removes a record from its folder. A container takes the folder with it.
         if self.node.simulated or os.path.isdir(self.node.records):
             return None
-        record = Record(self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo)
+        record = RestoreRecord(
+            self.sweep_id, self.card.address, self.card.entry_mode, self.node.sudo
+        )
         if restore.is_in_entry_mode(self.node, record):
             return None
         return (
@@ -160,13 +166,13 @@ class Sweep:
             stop_benchmarks(earlier.sweep_id)
         if allow_busy:
             return
-        if busy := cards.occupants(node, card.address, card.entry_partitions, BUSY_GRACE_S):
+        if busy := cards.why_busy(node, card.address, card.entry_partitions, BUSY_GRACE_S):
             raise InputError(
                 f"Card {card.address} was left alone: {busy}; make sure that it is idle, or pass "
                 "--allow-busy."
             )
 
-    def _begin(self, record: Record, guard: Guard) -> None:
+    def _begin(self, record: RestoreRecord, guard: Guard) -> None:
         folder = Path(self.folder)
         try:
             _keep_earlier_sweep(folder)
@@ -214,7 +220,7 @@ def close_abandoned(folder: PathLike, was_interrupted: bool = False) -> None:
         return
     with restore.locked(sweep.node, restore.RESTORE_PATIENCE_S):
         if (record := sweep.open_record()) and not record.problem:
-            restore.put_back(sweep.node, record)
+            restore.restore_card(sweep.node, record)
         if was_interrupted:
             sweep._end("interrupted")
             sweep.not_restored = sweep._why_not_restored()

@@ -10,7 +10,7 @@ import tempfile
 
 from leverbook.errors import InputError
 from leverbook.hardware.partitions import stand_in
-from leverbook.hardware.partitions.node import Node, real_node
+from leverbook.hardware.partitions.commands import Node, real_node
 
 
 def find_target(gpu: int | None, command: str | None, sudo: bool) -> tuple[Node, int, str]:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from leverbook.hardware.amd_smi import AmdSmiError
-from leverbook.hardware.partitions import cards
-from leverbook.hardware.partitions import node as commands
+from leverbook.hardware.partitions import cards, commands
 from leverbook.hardware.partitions.benchmark import Benchmark, Run
 from leverbook.hardware.partitions.cards import Card, Layout
+from leverbook.hardware.partitions.commands import ModeError, Node, SetRefusedError, polling
 from leverbook.hardware.partitions.guard import Guard
-from leverbook.hardware.partitions.node import ModeError, Node, SetRefusedError, polling
-from leverbook.hardware.partitions.restore import Record
+from leverbook.hardware.partitions.restore import RestoreRecord
 
 RUNS = "runs"
 
@@ -52,7 +51,7 @@ class HeldCard:
     """The card while a sweep has it. Nothing else can change a mode."""
 
     sweep: _Sweep
-    record: Record
+    record: RestoreRecord
     guard: Guard
     allow_busy: bool
 
@@ -115,7 +114,7 @@ class HeldCard:
     def _set(self, mode: str) -> Layout:
         node, card = self.sweep.node, self.sweep.card
         if not self.allow_busy and (
-            busy := cards.occupants(node, card.address, patience_s=commands.BUSY_PATIENCE_S)
+            busy := cards.why_busy(node, card.address, patience_s=commands.BUSY_PATIENCE_S)
         ):
             raise ModeError(f"the card was not set: {busy}")
         was_unconfirmed = self.record.set_unconfirmed

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leverbook.files import write_text
 from leverbook.hardware.nodes import Platform
+from leverbook.reports.display import say, show_chart, show_code, show_links, show_table
 from leverbook.text.hosts import collect_hosts
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ def by_nodes(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
 def worst_first(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
     """Return `columns` under their labels, with like nodes merged and failures on top."""
     merged = by_nodes(table, list(columns))
-    merged["nodes"] = merged.nodes.replace(collect_hosts(table.host), "all")
+    if table.host.nunique() > 1:
+        merged["nodes"] = merged.nodes.replace(collect_hosts(table.host), "all")
     ordered = merged.sort_values("verdict", key=lambda v: v.map(_VERDICTS.index), kind="stable")
     return ordered[["nodes", *columns]].rename(columns={"nodes": "Nodes", **columns})
 
@@ -66,6 +68,49 @@ def health_chart(health: pd.DataFrame, check: str) -> Any:
     return alt.layer(*layers).properties(width=WIDTH, title=first.label)
 
 
+def show_health(checks: pd.DataFrame) -> None:
+    """Show a chart of each measured rate, then every check with the failures on top."""
+    for check in ("memory", "launch", "gemm", "collective"):
+        show_chart(health_chart(checks, check))
+    outcomes = {"label": "Check", "part": "Part", "verdict": "Verdict", "reason": "Why"}
+    show_table(worst_first(checks, outcomes).fillna(""), limit=40)
+    figures = {"host": "Node", "label": "Check", "part": "Part", "typical": "Typical"}
+    figures |= {"best": "Best", "limit": "Limit", "unit": "Unit"}
+    rates = checks.dropna(subset="typical")
+    show_table(rates, figures, limit=200, title="Every rate" if len(rates) > 8 else None)
+    if (checks.verdict == "measured").any():
+        say(
+            "A rate that is only `measured` had nothing to be compared with. Check several nodes "
+            "together, or set limits under `health:` in the site file."
+        )
+
+
+def show_audit(findings: pd.DataFrame, profile: str, read_bios: bool) -> None:
+    """Show each setting beside what the profile wants, with the wrong ones on top."""
+    say(
+        f"The settings are compared with the `{profile}` profile.",
+        "" if read_bios else "To read the BIOS too, add `--bmc-host` and `--bmc-user`.",
+    )
+    columns = {"label": "Setting", "verdict": "Verdict", "wanted": "Wanted"}
+    columns |= {"effective": "In effect", "layer": "Read from"}
+    columns |= ({"bios_value": "BIOS value"} if read_bios else {}) | {"note": "Note"}
+    applies = findings.verdict != "not applicable"
+    show_table(worst_first(findings[applies], columns).fillna({"Note": ""}), limit=200)
+    reasons = {name: columns[name] for name in ("label", "verdict", "note")}
+    show_table(worst_first(findings[~applies], reasons), limit=200, title="Not applicable")
+
+
+def show_actions(excluded: Collection[str], note: str | None) -> None:
+    """Show the flag that avoids the faulty nodes, and the note for the administrator."""
+    if excluded:
+        say("To keep jobs off the faulty nodes, add this to `launch` or `optimize`:")
+        show_code(f"--exclude {','.join(excluded)}")
+        show_links({"The exclude list": "exclude.txt"})
+    if note:
+        say(f"Send this to the cluster's administrator. It is also saved as `{NOTE_FILE}`.")
+        show_code(note)
+
+
 def fault_sentences(failed: pd.DataFrame) -> list[tuple[str, str]]:
     """Return the nodes and the sentence of each distinct fault."""
     return [(f"{row.nodes}:", row.fault) for row in by_nodes(failed, ["fault"]).itertuples()]
@@ -83,7 +128,7 @@ def knob_sentences(findings: pd.DataFrame) -> list[tuple[str, str]]:
 def unresolved_sentence(findings: pd.DataFrame) -> str | None:
     """Name the wanted knobs that could not be judged."""
     labels = findings.label[findings.wanted.notna() & (findings.verdict == "unknown")].unique()
-    return f"These knobs could not be judged: {', '.join(labels)}." if len(labels) else None
+    return f"These settings could not be checked: {', '.join(labels)}." if len(labels) else None
 
 
 def write_note(folder: Path, platform: Platform, points: list[tuple[str, str]]) -> str | None:

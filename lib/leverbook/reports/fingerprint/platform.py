@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from leverbook.hardware.health import nodes_to_exclude
 from leverbook.hardware.nodes import FACTS, Platform, groups
 from leverbook.reports.display import alert, say, show_table
 from leverbook.reports.fingerprint.health import by_nodes
@@ -34,7 +35,7 @@ def show_platform(platform: Platform, whose: str, *, folded: bool = True) -> lis
     alert(*alerts)
     known, unknown = _tables(platform)
     show_table(known, limit=len(FACTS), title="Everything recorded" if folded else None)
-    show_table(unknown, limit=len(FACTS), title=f"Unknown, and why ({len(unknown)})")
+    show_table(unknown, limit=len(FACTS), title=f"What could not be read ({len(unknown)})")
     return alerts
 
 
@@ -81,16 +82,39 @@ def platform_sentence(platform: Platform, briefly: bool) -> str:
     count = len(platform.nodes)
     if not count:
         return "No node answered."
-    if platform.alerts():
-        return f"Recorded {platform.hosts}, which differ."
+    if alerts := platform.alerts():
+        if differing := [text.partition(" differs")[0] for text in alerts if " differs " in text]:
+            more = f", and {len(differing) - 3} more" if len(differing) > 3 else ""
+            return f"The nodes {platform.hosts} differ: {', '.join(differing[:3])}{more}."
+        return f"The record of {platform.hosts} has warnings."
     if briefly:
-        return f"Recorded {platform.hosts}."
+        return f"Checked {f'{count} nodes,' if count > 1 else 'node'} {platform.hosts}."
     who = f"The {count} nodes {platform.hosts} are alike" if count > 1 else f"Node {platform.hosts}"
     return f"{who}: {outline(platform)}."
 
 
+def answer(platform: Platform, checks: pd.DataFrame | None, findings: pd.DataFrame | None) -> str:
+    """Return the headline, from the health checks and the audit's findings where they ran."""
+    verdicts = []
+    if platform and checks is not None:
+        if excluded := nodes_to_exclude(checks):
+            verdicts.append(f"Exclude {','.join(excluded)}.")
+        else:
+            verdicts.append(
+                f"{'A' if (checks.verdict == 'fail').any() else 'No'} health check failed."
+            )
+    if platform and findings is not None:
+        wanted = findings[findings.wanted.notna()]
+        wrong, unknown = (wanted.knob[wanted.verdict == v].nunique() for v in ("fail", "unknown"))
+        verdicts.append(
+            f"{wrong or 'No'} setting{'s' * (wrong > 1)} should change"
+            + (f"; {unknown} could not be checked." if unknown else ".")
+        )
+    return " ".join([platform_sentence(platform, briefly=bool(verdicts)), *verdicts])
+
+
 def next_steps(platform: Platform, health: bool, audit: bool) -> list[str]:
-    """For a headline with no fault to list: what the nodes are, and what was not checked."""
+    """Say what the nodes are, unless the headline does, and what was not checked."""
     steps = [f"{outline(platform)}."] * (health or audit)
     if not health:
         steps.append("Health was not checked; add `--health` to probe memory, GPUs and mounts.")

@@ -32,7 +32,8 @@ def answer(sweep: Sweep, comparison: Comparison, choice: Choice) -> Answer:
     """Return the headline, which is also what the terminal shows."""
     card = sweep.card
     title = _verdict(sweep, comparison, choice)
-    points = [_mode_line(row, comparison.unit) for row in comparison.modes.to_dict("records")]
+    points = _against_entry_mode(sweep, comparison, choice)
+    points += [_mode_line(row, comparison.unit) for row in comparison.modes.to_dict("records")]
     points += _beyond_limit(comparison, choice) + _advice(comparison, choice)
     is_whole = sweep.state == "finished" and not comparison.modes["status"].eq("unmeasured").any()
     tone: Tone = "good" if choice.best and is_whole else "warn"
@@ -84,6 +85,22 @@ def _verdict(sweep: Sweep, comparison: Comparison, choice: Choice) -> str:
     rates = comparison.modes.set_index("mode")["throughput"]
     gain = rates[choice.best] / rates[choice.ranked[1]] - 1
     return f"{choice.best} is best{within}: {gain:.1%} more throughput than {choice.ranked[1]}."
+
+
+def _against_entry_mode(sweep: Sweep, comparison: Comparison, choice: Choice) -> list[str]:
+    """Say what the winner gains over the card's present mode, and what that costs in latency."""
+    now, name = sweep.card.entry_mode, sweep.card.name
+    if not choice.best or now not in comparison.totals or len(comparison.totals) < 2:
+        return []
+    if choice.best == now:
+        return [f"Leave the {name} in {now}."]
+    figures = comparison.modes.set_index("mode")[["throughput", "latency_ms"]]
+    rate, latency = figures.loc[choice.best] / figures.loc[now]
+    price = "" if math.isnan(latency) else f", at {latency:.2g} times the latency"
+    return [
+        f"Switching the {name} from {now} to {choice.best} gives {abs(rate - 1):.1%} "
+        f"{'more' if rate > 1 else 'less'} throughput{price}."
+    ]
 
 
 def _mode_line(row: dict, unit: str) -> str:

@@ -35,13 +35,18 @@ MASKS = (
     "GPU_DEVICE_ORDINAL",
 )
 # Refusals that come from amd-smi's front end or from sudo, and so name no status.
-_NOT_ROOT = re.compile(r"requires elevation|^sudo: a password|is not allowed to execute", re.M)
+_UNNAMED_REFUSALS = {
+    "NO_PERM": r"requires elevation|^sudo: a password|is not allowed to execute",
+    "BAD_PARSER": r"invalid choice: .*choose from '?S'?, '?P'?, '?X",
+    "NOT_SUPPORTED": r"invalid choice|Invalid accelerator configuration",
+}
 _DRIVER = "/sys/class/kfd"
 _REFUSALS = {
     "NO_PERM": "it needs root; run as root, or pass --sudo",
     "BUSY": "the card stayed busy; stop what holds it, monitoring agents included",
     "SETTING_UNAVAILABLE": "the card's memory mode rules it out; see `amd-smi partition -m`",
     "NOT_SUPPORTED": "this card, driver or virtual machine does not support it",
+    "BAD_PARSER": "it takes no mode's name, a fault of ROCm 6.4 on Debian 13; use another release",
 }
 
 
@@ -107,7 +112,7 @@ class Node:
     def processes(self, indices: list[int]) -> dict[int, str]:
         said, succeeded = _run((*self.amd_smi, "process", "--json"))
         if not succeeded:
-            raise AmdSmiError(f"it failed: {amd_smi.last_words(said)}")
+            raise AmdSmiError(f"it failed: {amd_smi.output_tail(said)}")
         return amd_smi.parse_processes(said, indices)
 
     def power_w(self, index: int) -> float | None:
@@ -145,7 +150,10 @@ class Node:
             command = (*self._as_root(), "set", "-g", target, "--compute-partition", mode)
             with interrupts_deferred():
                 said, _ = _run(command, SET_TIMEOUT_S, keep_open)
-            status = amd_smi.error_status(said) or (_NOT_ROOT.search(said) and "NO_PERM")
+            unnamed = (
+                name for name, text in _UNNAMED_REFUSALS.items() if re.search(text, said, re.M)
+            )
+            status = amd_smi.error_status(said) or next(unnamed, None)
             if status != "BUSY":
                 break
         if status:
@@ -153,7 +161,7 @@ class Node:
             if status == "NO_PERM" and self.sudo:
                 reason = f"it needs root; allow {self.amd_smi[0]} in sudo with NOPASSWD"
             raise SetRefusedError(f"amd-smi refused to set {mode} ({status}): {reason}")
-        return amd_smi.last_words(said)
+        return amd_smi.output_tail(said)
 
     def _as_root(self) -> tuple[str, ...]:
         return ("sudo", "-n", *self.amd_smi) if self.sudo else self.amd_smi
