@@ -9,7 +9,7 @@ import pytest
 from leverbook import InputError
 from leverbook.hardware.health import judge_health, nodes_to_exclude, pooled
 from leverbook.hardware.nodes import read_exclude, read_platform
-from leverbook.jobs import Survey, Workload, launch, load_site
+from leverbook.jobs import NodeProbe, Workload, launch, load_site
 from support import leverbook, read_result
 from support.browser import open_report
 from support.cluster import running_cluster
@@ -97,13 +97,13 @@ def test_slurm_reads_the_exclude_list(planted, cluster):
 def test_healthy_nodes_are_recorded_and_none_is_blamed(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("BMC_PASSWORD", "not-for-the-job")
     site = load_site(cluster.site(tmp_path, setup=[f"env >{tmp_path}/env"]))
-    with cluster.entered(), Survey(site, None, tmp_path, exclusive=True) as survey:
-        platform, readings = survey.record(), survey.check_mounts()
-        readings += pooled(survey.measure(), survey.measure())
+    with cluster.entered(), NodeProbe(site, None, tmp_path, exclusive=True) as probe:
+        platform, readings = probe.record(), probe.check_mounts()
+        readings += pooled(probe.measure(), probe.measure())
     assert [node.host for node in platform.nodes] == NODES
     assert {node.facts["kernel"] for node in platform.nodes} == {os.uname().release}
-    assert platform.alerts() == survey.warnings == survey.silent == []
-    assert nodes_to_exclude(judge_health(readings, survey.limits, 0.15)) == {}
+    assert platform.alerts() == probe.warnings == probe.silent == []
+    assert nodes_to_exclude(judge_health(readings, probe.limits, 0.15)) == {}
     assert "not-for-the-job" not in (tmp_path / "env").read_text()
     assert os.environ["BMC_PASSWORD"] == "not-for-the-job"
     assert cluster.run("squeue", "-h", "-t", "RUNNING") == ""
@@ -116,8 +116,8 @@ def test_a_node_that_cannot_join_is_isolated(cluster, tmp_path):
     )
     keys = {"env": {"PYTHONPATH": str(tmp_path)}, "network": {"interface": "lo"}}
     site = load_site(cluster.site(tmp_path, health={"startup_timeout_s": 3}, **keys))
-    with cluster.entered(), Survey(site, "node[01-03]", tmp_path, exclusive=False) as survey:
-        excluded = nodes_to_exclude(judge_health(survey.check_startup(), survey.limits, 0.15))
+    with cluster.entered(), NodeProbe(site, "node[01-03]", tmp_path, exclusive=False) as probe:
+        excluded = nodes_to_exclude(judge_health(probe.check_startup(), probe.limits, 0.15))
     assert list(excluded) == ["node03"] and "none0" in excluded["node03"]
 
 
@@ -127,9 +127,9 @@ def test_broken_mounts_are_pinned_on_their_nodes(cluster, tmp_path):
         folder.mkdir()
         cluster.on_node(node, "mount", "-t", "tmpfs", "-o", options, "none", folder)
     site = load_site(cluster.site(tmp_path, health={"writable": [str(scratch)]}))
-    with cluster.entered(), Survey(site, 3, out, exclusive=False) as survey:
-        readings = survey.check_mounts() + survey.silent
-    excluded = nodes_to_exclude(judge_health(readings, survey.limits, 0.15))
+    with cluster.entered(), NodeProbe(site, 3, out, exclusive=False) as probe:
+        readings = probe.check_mounts() + probe.silent
+    excluded = nodes_to_exclude(judge_health(readings, probe.limits, 0.15))
     assert list(excluded) == ["node02", "node03"]
     assert excluded["node02"] == f"Mount ({scratch}): Read-only file system."
 
@@ -157,10 +157,10 @@ def test_a_drained_node_is_left_out_and_an_unknown_one_refused(cluster, tmp_path
     cluster.run("scontrol", "update", "nodename=node02", "state=drain", "reason=fan")
     try:
         with cluster.entered():
-            survey = Survey(site, "node[01-03]", tmp_path, exclusive=False)
-            assert survey.hosts == ["node01", "node03"]
-            assert survey.warnings == ["node02 was left out, since SLURM has it drained (fan)."]
+            probe = NodeProbe(site, "node[01-03]", tmp_path, exclusive=False)
+            assert probe.hosts == ["node01", "node03"]
+            assert probe.warnings == ["node02 was left out, since SLURM has it drained (fan)."]
             with pytest.raises(InputError, match="no node 'node09'"):
-                Survey(site, "node09", tmp_path, exclusive=False).record()
+                NodeProbe(site, "node09", tmp_path, exclusive=False).record()
     finally:
         cluster.run("scontrol", "update", "nodename=node02", "state=resume")

@@ -14,7 +14,7 @@ from leverbook.hardware.health.isolation import isolate
 from leverbook.hardware.health.limits import Limits
 from leverbook.hardware.health.prolog import write_prolog
 from leverbook.hardware.health.readings import Reading
-from leverbook.jobs import survey
+from leverbook.jobs import node_probe
 from leverbook.onnode import probe_cpu, probe_torch
 from leverbook.onnode.probe_children import run_children
 from support.nodes import CPU, pci_device, sysfs, write_root
@@ -25,8 +25,10 @@ def judged(readings, **limits):
 
 
 def test_an_answer_that_was_cut_short_is_no_answer():
-    outputs = [SimpleNamespace(stdout=survey.MARK + text, exit_code=0) for text in ("[1]", "[1")]
-    assert list(map(survey._answer, outputs)) == [[1], None]
+    outputs = [
+        SimpleNamespace(stdout=node_probe.MARK + text, exit_code=0) for text in ("[1]", "[1")
+    ]
+    assert list(map(node_probe._answer, outputs)) == [[1], None]
 
 
 def memory(host, *samples, part="NUMA 0", hardware="48 cores"):

@@ -173,6 +173,23 @@ def test_only_a_new_hardware_xid_is_an_alert(codes, when, alert, warning, tmp_pa
     assert [warning in said for said in warnings] == [True] * bool(warning)
 
 
+def test_xids_that_the_exporter_counts_by_code(tmp_path):
+    gpu, counts = {"Hostname": "n1", "gpu": "0"}, {"48": 1, "79": SECONDS > 30}
+    samples = [sampled("DCGM_EXP_XID_ERRORS_COUNT", n, xid=x, **gpu) for x, n in counts.items()]
+    [claim] = judged(load(tmp_path, [*samples, sampled(BUSY, 95, **gpu)]))
+    assert claim["evidence"] == ["n1 GPU 0: Xid 79 (the GPU fell off the bus)"]
+    assert claim["verdict"] == "verified"
+
+
+def test_partitions_in_amd_smis_log_are_told_by_their_readings(tmp_path):
+    cards = [noisy(600, card) for card in range(2)]
+    rows = [f"{START_S + t:.0f},{gpu},{cards[gpu // 8][t]}" for t in range(60) for gpu in range(16)]
+    (tmp_path / "log.csv").write_text("\n".join(["timestamp,gpu,socket_power", *rows]))
+    telemetry = read_telemetry(tmp_path / "log.csv")
+    assert watts_of(telemetry) == 1200
+    assert "read as partitions" in telemetry.warnings[0]
+
+
 def run_on(nodes, ranks=()):
     ranks = pd.DataFrame(ranks, columns=["rank", "host", "gpu", "gpu_pci"])
     return SimpleNamespace(job_id=None, started=None, window=None, nodes=nodes, ranks=ranks)

@@ -66,6 +66,11 @@ LOGS = {
     "rocm-smi through sed": ticks("178000000@," + ROCM_HEADER + "178000000@," + ROCM_ROW),
     "dmon": ticks("20260528 20:26:4@ " + DMON_ROW, "#Date Time " + DMON + "#YYYYMMDD HH:MM:SS\n"),
     "dmon without dates": ticks("20:26:4@ " + DMON_ROW, "#Time " + DMON),
+    "through srun --label": ticks(
+        " 0: 2026/05/28 20:26:4@.000, 0.0, 500 W, 35 %, 70, 1700 MHz, 65536 MiB\n",
+        " 0: timestamp, index, power.draw, utilization.gpu, temperature.gpu, clocks.sm, "
+        "memory.used\n",
+    ),
     "other units": ticks(
         "2026-05-28,20:26:4@,0,500000,35,70,1700,64 GiB\n",
         "Date,Time,index,power.draw [mW],utilization.gpu,temperature.gpu,clocks.sm,memory.used\n",
@@ -94,6 +99,7 @@ def test_every_tools_log_gives_the_same_figures(form, tmp_path):
     [
         ("# " + DMON + DMON_ROW, "nvidia-smi dmon -o DT"),
         ("GPU  POWER   GPU_T\n  0  500 W   70 °C\n", "amd-smi monitor --csv --watch 1"),
+        (BANNER + '[\n {"gpu": 0}]', "have the SMI tool write CSV"),
         ('{"status": "error", "error": "parse error"}', "not the answer to a Prometheus query"),
     ],
 )
@@ -128,6 +134,15 @@ def test_the_text_format_with_escapes_exemplars_and_both_kinds_of_time(tmp_path)
 
 def test_a_saved_range_query(tmp_path):
     assert measure_energy(read(tmp_path, ANSWER)).energy_j == 2000
+
+
+def test_an_export_whose_times_are_seconds(tmp_path):
+    line = {
+        "metric": RESULT[0]["metric"],
+        "values": [500] * 5,
+        "timestamps": [p[0] for p in POINTS],
+    }
+    assert measure_energy(read(tmp_path, json.dumps(line))).energy_j == 2000
 
 
 def test_four_gib_in_a_small_gzip_are_refused_before_any_is_parsed(tmp_path, monkeypatch):

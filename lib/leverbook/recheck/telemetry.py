@@ -135,15 +135,15 @@ class SecondReading:
 
     def _hardware_xids(self, gpu: str) -> float:
         """Count the runs of one code in the gauge, but for one that was there from the start."""
+        beside = [
+            t for name in ("utilization_pct", "power_w") for t, _ in self._parts(name, gpu).values()
+        ]
+        counts = []
         for times_s, codes in self._parts("xid", gpu).values():
-            beside = [
-                *self._parts("utilization_pct", gpu).values(),
-                *self._parts("power_w", gpu).values(),
-            ]
-            began_late = any(t[0] + max(2, 3 * _spacing_s(t)) < times_s[0] for t, _ in beside)
+            began_late = any(t[0] + max(2, 3 * _spacing_s(t)) < times_s[0] for t in beside)
             runs = [code for code, _ in groupby(codes)][0 if began_late else 1 :]
-            return sum(code not in _HARMLESS_XIDS for code in runs)
-        return np.nan
+            counts.append(sum(code not in _HARMLESS_XIDS for code in runs))
+        return sum(counts) if counts else np.nan
 
     def _stay(self, marks: list[Series]) -> tuple[float, float]:
         own = [mark.times_s for mark in marks if mark.job == self._basis["job"]]

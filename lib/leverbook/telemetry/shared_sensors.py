@@ -62,9 +62,9 @@ def _cards(
         if card is None and not own.pci:
             twin = by_key.get(own.serial) or by_key.get(own.uuid)
             last = cards[-1] if cards else []
-            is_crowded = not own.partition_mode and (
-                len(gpus) > _CARDS_PER_NODE * (1 if "MI3" in own.model.upper() else 2)
-            )
+            may_be_mi300 = "MI3" in own.model.upper() or (own.smi_order and not own.model)
+            most_whole = _CARDS_PER_NODE * (1 if may_be_mi300 else 2)
+            is_crowded = not own.partition_mode and len(gpus) > most_whole
             size = _PARTITIONS.get("CPX" if is_crowded else own.partition_mode, 1)
             if twin and (own.partition or _adds_nothing(device, twin[0], power)):
                 card = twin

@@ -26,17 +26,17 @@ _MEANINGS = {
 
 
 def new_xids(telemetry: Telemetry, gpu: Device) -> list[int]:
-    """Return the codes that a GPU raised during the job, in order.
+    """Return the codes that a GPU raised during the job.
 
     The gauge is never reset, so a code that is there from the start is left over from before.
     """
-    if not (gauge := telemetry.one("xid", gpu)):
-        return []
-    # Until a GPU's first error the exporter may leave the series out.
-    sampled_s = telemetry.heartbeats[gpu].times_s
-    appears = gauge.times_s[0] - sampled_s[0] > gap_limit_s(sampled_s)
-    changed = np.diff(gauge.values, prepend=0 if appears else gauge.values[0]) != 0
-    return [int(code) for code in gauge.values[changed] if code > 0]
+    sampled_s, codes = telemetry.heartbeats[gpu].times_s, []
+    for gauge in telemetry.of("xid").get(gpu, ()):
+        # Until a GPU's first error the exporter may leave the series out.
+        appears = gauge.times_s[0] - sampled_s[0] > gap_limit_s(sampled_s)
+        changed = np.diff(gauge.values, prepend=0 if appears else gauge.values[0]) != 0
+        codes += [int(code) for code in gauge.values[changed] if code > 0]
+    return codes
 
 
 def describe_xids(codes: list[int]) -> str:

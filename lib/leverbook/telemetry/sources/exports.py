@@ -87,7 +87,9 @@ def _numbers(raw: bytes | msgspec.Raw) -> Floats:
 
 
 def _seconds(raw: bytes) -> Floats:
-    return _checked(_numbers(raw) / 1000)
+    times = _numbers(raw)
+    # An export has milliseconds, but a script that imitates one often writes seconds.
+    return _checked(times if ((times >= 1e9) & (times < 1e10)).all() else times / 1000)
 
 
 def _checked(times_s: Floats) -> Floats:

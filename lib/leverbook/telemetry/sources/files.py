@@ -93,6 +93,11 @@ def _parse(stream: IO[bytes], size: int, path: Path, warnings: list[str]) -> Ite
         raise InputError(f"{path}: is empty; collect or export it again.")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: is a workbook or an archive; save it as CSV, or unpack it.")
+    if re.match(r"('CTRL'.*\s+)?\[\s*\{", start):
+        raise InputError(
+            f"{path}: is a JSON array; give an export with one series a line, or have the SMI "
+            "tool write CSV."
+        )
     is_answer = re.match(r'\{\s*"(status|data)"', start)
     if start.startswith("{") and not is_answer:
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

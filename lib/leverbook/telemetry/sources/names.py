@@ -90,6 +90,7 @@ _DCGM = [
     Name("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", "uncorrectable_errors"),
     Name("DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS", "uncorrectable_errors"),
     Name("DCGM_FI_DEV_XID_ERRORS", "xid"),
+    Name("DCGM_EXP_XID_ERRORS_COUNT", "xid", parts=("xid",)),
 ]
 # AMD's device-metrics-exporter, whose names take a prefix that the site chooses.
 _AMD = [
@@ -214,6 +215,8 @@ def named_series(
         values = values.astype(np.int64) & name.bits
     if name.metric == "throttled":
         values = (values > 0).astype(float)
+    if name.metric == "xid" and re.fullmatch("[0-9]{1,4}", code := labels.get("xid", "")):
+        values = (values > 0) * float(code)
     identity, gpu = _identity(labels, name), first_label(labels, GPU_LABELS)
     if gpu and (instance := labels.get("GPU_I_ID") or identity.partition):
         gpu += f".{instance}"

@@ -14,6 +14,7 @@ from leverbook.telemetry.sources.hosts import numbered_host
 from leverbook.telemetry.sources.names import Name, host_of, look_up, named_series
 from leverbook.telemetry.sources.row_order import node_numbers, places_in_cycle
 from leverbook.telemetry.sources.times import LogSheet
+from leverbook.text.sheets import plain_cell
 
 Columns = Mapping[str, Sequence[str]]
 _Reading = tuple[str, tuple[int, Name], Floats]
@@ -71,20 +72,22 @@ def read_log(
     readings = _readings(sheet, dict(zip(header, cells, strict=False)))
     devices, descriptions = _labels(columns, _LABELS), _labels(columns, _DESCRIPTIONS)
     has_index = "gpu" in devices
-    if not has_index:
+    if has_index:
+        indices = {cell: _index(cell) for cell in set(devices["gpu"])}
+        devices["gpu"] = [indices[cell] for cell in devices["gpu"]]
+    else:
         devices["gpu"] = places_in_cycle(times_s).astype(str).tolist()
         sheet.warnings.append(
             f"{sheet.path}: has no GPU column, so its rows were taken to cycle through "
             f"{len(set(devices['gpu']))} GPUs. Log 'index' too."
         )
-    # nvidia-smi's headings all have a dot.
-    smi_order = not any("." in heading for heading, _, _ in readings)
+    # nvidia-smi calls its column `index`.
+    smi_order = not columns.keys().isdisjoint(("gpu", "device", "card"))
     telling = min(readings, key=lambda r: r[1][1].metric != "power_w", default=None)
     for places in pd.DataFrame(devices).groupby(list(devices), sort=False).indices.values():
         labels = {label: cells[places[0]] for label, cells in (devices | descriptions).items()}
         if not labels["gpu"] or not telling:
             continue
-        labels["gpu"] = re.sub(r"^(?i:card|gpu) ?(?=\d+$)", "", labels["gpu"])
         sheet.refuse_rounded_times(times_s[places])
         nodes = np.zeros(len(places), int)
         if has_index and not labels.get("UUID"):
@@ -101,6 +104,12 @@ def read_log(
                     )
                     identity = s.identity._replace(smi_order=smi_order)
                     yield replace(s, host=host, identity=identity, zoneless=zoneless)
+
+
+def _index(cell: str) -> str:
+    """Return `3` for `card3`, `GPU 3` or a spreadsheet's `3.0`. A UUID stays as it is."""
+    number = re.fullmatch(r"(?:card|gpu)? ?(\d+)(?:[.,]0+)?", plain_cell(cell))
+    return number[1] if number else cell
 
 
 def _labels(columns: Columns, headings: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:

@@ -15,6 +15,8 @@ _DMON_HEADER = re.compile(r"^# ?(Date[ ,]+)?(Time[ ,]+)?gpu[ ,]+\w", re.MULTILIN
 _MONITOR_HEADER = re.compile(r"^ *(TIMESTAMP +)?GPU +(XCP|POWER|GPU_T\w*|GFX\S*) ", re.MULTILINE)
 _MONITOR_UNIT = re.compile(r" (W|°?C|MHz|%|[MG]B|Mb/s)(?!\S)")
 _ROCM_SMI_ROW = re.compile(r"(.*?)[,\s]*\b((?:device|card\d+),.*)")
+# `srun --label`, pdsh and clush put the task or the host before each line.
+_LABELLED_HEADER = re.compile(r"^ *[\w.-]+: timestamp,", re.MULTILINE)
 _TIME = re.compile(r"\d:\d\d:\d\d|^\d{10}")
 # dmon's headings, under the names that `nvidia-smi --query-gpu` has for them.
 _DMON_HEADINGS = {
@@ -36,7 +38,10 @@ _DMON_HEADINGS = {
 
 def as_csv(text: str, path: Path, warnings: list[str]) -> str:
     """Return a log as CSV. Text in none of these forms is returned as it is."""
+    text = text.replace("\xa0", " ")
     head = text[:_HEAD_CHARACTERS]
+    if _LABELLED_HEADER.search(head):
+        return "\n".join(_with_host_column(text))
     if _DMON_HEADER.search(head):
         return "\n".join(_dmon(text, path, warnings))
     if header := _MONITOR_HEADER.search(head):
@@ -50,6 +55,12 @@ def as_csv(text: str, path: Path, warnings: list[str]) -> str:
     if re.search(r"\bdevice,", head) and not any(map(TIME_HEADING.fullmatch, cells)):
         return "\n".join(_rocm_smi_loop(text))
     return text
+
+
+def _with_host_column(text: str) -> Iterator[str]:
+    for label, row in re.findall(r"^ *([\w.-]+): (.*,.*)", text, re.MULTILINE):
+        host = f"task{label}" if label.isdecimal() else label
+        yield f"{'hostname' if row.startswith('timestamp,') else host},{row}"
 
 
 def _dmon(text: str, path: Path, warnings: list[str]) -> Iterator[str]:
