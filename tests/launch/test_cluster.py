@@ -74,7 +74,8 @@ def began(folder, ranks=2):
 def two_node_example(tmp_path):
     """The shipped script as it is, on two nodes."""
     folder = shutil.copytree(jobs.example_workload("ddp").parent, tmp_path / "ddp")
-    text = (folder / "workload.yaml").read_text()
+    # So slow that on a busy machine the loader still outweighs all else.
+    text = (folder / "workload.yaml").read_text().replace("read_ms: 2", "read_ms: 15")
     (folder / "workload.yaml").write_text(text.replace("nodes: 1", "nodes: 2\ntime: 5m"))
     return folder / "workload.yaml"
 
@@ -96,7 +97,7 @@ def test_an_unmodified_ddp_script_is_launched_timed_profiled_and_analyzed(cluste
     assert done.returncode == 0, done.stderr
     result, run = read_result(out), jobs.read_run(out)
     assert result["state"] == scheduler_says(cluster, result["job_id"]) == "COMPLETED"
-    assert result["foms"]["step_time_s"] > 16 * 0.002
+    assert result["foms"]["step_time_s"] > 16 * 0.015
     assert result["foms"]["samples_per_s"] == pytest.approx(32 / result["foms"]["step_time_s"])
     assert run.ranks["host"].tolist() == run.nodes == ["node01", "node02"]
     assert len(list(run.platform_folder.glob("node0[12].end.json"))) == 2
@@ -365,7 +366,7 @@ def test_with_accounting_one_job_serves_several_runs(tmp_path):
         assert (status.state, status.job_id, status.nodes) == ("COMPLETED", "1", passed.nodes)
 
 
-# Each sample costs 4 ms, and the script times its own later steps.
+# Each sample costs 15 ms, and the script times its own later steps.
 SLEEPS = """
 import os, time, torch, torch.distributed as dist
 rank = int(os.environ["SLURM_PROCID"])
@@ -376,7 +377,7 @@ optimizer, ends = torch.optim.SGD(model.parameters(), lr=0.01), []
 
 class Slow(torch.utils.data.Dataset):
     __len__ = lambda self: 8 * 50
-    __getitem__ = lambda self, _: time.sleep(0.004) or torch.ones(4)
+    __getitem__ = lambda self, _: time.sleep(0.015) or torch.ones(4)
 
 for batch in torch.utils.data.DataLoader(Slow(), batch_size=8):
     model(batch).square().mean().backward()
