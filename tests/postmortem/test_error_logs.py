@@ -40,6 +40,17 @@ def torchrun(*failures):
     )
 
 
+def before_each_line(prefix, text):
+    return "".join(prefix + line for line in text.splitlines(True))
+
+
+def quoted(rank, error):
+    """What torchrun's table holds of a script that is decorated with `record`."""
+    first, *rest = raised(rank, error, "  ").splitlines(True)
+    table = f"  host      : n1\n  rank      : {rank} (local_rank: {rank})\n  exitcode  : 1 (pid: 9)"
+    return f"[{rank}]:\n{table}\n  error_file: e.json\n  traceback :{first[1:]}{''.join(rest)}  \n"
+
+
 def interleaved(*texts):
     return "".join(map("".join, zip(*(text.splitlines(True) for text in texts), strict=True)))
 
@@ -127,6 +138,104 @@ CASES = {
         "script_error",
         [1],
     ),
+    "after a time stamp": (
+        before_each_line("2026-01-05T10:00:00.5Z ", raised(0, "KeyError: 1", " 3: ")),
+        "script_error",
+        [3],
+    ),
+    "after a job's name": (
+        before_each_line("ft/0 [default1]:", raised(5, "KeyError: 1") + raised(4, LOST)),
+        "script_error",
+        [5],
+    ),
+    "only in torchrun's table": (
+        torchrun() + quoted(0, LOST) + quoted(3, "KeyError: 1") + quoted(1, LOST),
+        "script_error",
+        [3],
+    ),
+    "in a box": (
+        "[rank2]: ╭─ Traceback (most recent call last) ─╮\n[rank2]: │ /job/t.py:7 in f │\n"
+        + "[rank2]: │ code │\n" * 50
+        + "[rank2]: ╰──╯\n[rank2]: KeyError: 1\n",
+        "script_error",
+        [2],
+    ),
+    "an echo in new words": (
+        raised(0, "RuntimeError: peer is gone").replace("/job/t.py", "/torch/distributed_c10d.py")
+        + raised(2, "RuntimeError: shapes cannot be multiplied"),
+        "script_error",
+        [2],
+    ),
+    "a fault in ROCm's queue": (
+        "2: :0:rocdevice.cpp :2984: 15 us: Callback: Queue 0x7e aborting with error : "
+        "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION: code: 0x29\n" + timeouts(0, 1),
+        "script_error",
+        [2],
+    ),
+    "one GPU for two ranks": (
+        raised(1, "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275")
+        + "[rank1]: Last error:\n[rank1]: Duplicate GPU detected : rank 1 and rank 0 both on 1a\n",
+        "script_error",
+        [1],
+    ),
+    "another model": (
+        raised(0, "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 9 params"),
+        "collective_mismatch",
+        [],
+    ),
+    "DeepSpeed names its last rank": (
+        "[ERROR] [launch.py:3:sigkill_handler] ['t.py', '--local_rank=3'] exits with return code "
+        "= -9\n[INFO] [launch.py:2:sigkill_handler] Killing subprocess 7\n"
+        "srun: error: n1: task 1: Exited with exit code 247\n",
+        "unknown",
+        [],
+    ),
+    "Lightning's child": (
+        "[rank: 2] Child process with PID 5 terminated with code -9. Forcefully terminating\n"
+        "srun: error: n1: task 0: Killed\n",
+        "unknown",
+        [2],
+    ),
+    "Cray's mpiexec": (
+        "x1.hsn.site: rank 2 died from signal 11\nx2.hsn.site: rank 3 died from signal 15\n",
+        "script_error",
+        [2],
+    ),
+    "a step ended for its task": (
+        "[2026-01-05T10:00:00.1] error: *** STEP 9.0 ON n1 CANCELLED AT 2026 DUE TO TASK FAILURE "
+        "***\nsrun: error: n1: task 2: Segmentation fault\n",
+        "script_error",
+        [2],
+    ),
+    "a link error after the time-outs": (
+        timeouts(0, 1, 3) + "[rank3]: NET/IB: Got completion from peer 10.0.0.1<1> status=12\n",
+        "hang",
+        [2],
+    ),
+    "a limit on locked memory": (
+        "1: n2:1:2 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n",
+        "network",
+        [],
+    ),
+    "a stuck watchdog": (
+        "[rank1]:[E1 x.cpp:1] ProcessGroupNCCL's watchdog got stuck for 480 seconds\n"
+        + torchrun((1, -6)),
+        "hang",
+        [],
+    ),
+    "ended before they reported": ("world size 8\n" + timeouts(0, 1, 3, 4, 7), "hang", []),
+    "the size from NCCL": (
+        "n1:1:2 [0] NCCL INFO comm 0x1 rank 0 nranks 5 cudaDev 0\n" + timeouts(0, 1, 2, 3),
+        "hang",
+        [4],
+    ),
+    "repeated without a prefix": (
+        timeouts(0, 1)
+        + timeouts(2, inner=0)
+        + timeouts(2, inner=0).replace("[rank2]:", "  what():  [PG ID 1 PG GUID 4 Rank 0] "),
+        "hang",
+        [3],
+    ),
     "only echoes": (raised(0, LOST), "unknown", []),
     "cut off": ("", "unknown", []),
 }
@@ -137,6 +246,39 @@ def test_cause_and_ranks(tmp_path, case):
     text, cause, ranks = CASES[case]
     finding = explain(tmp_path, STEPS + text)
     assert (finding.cause, finding.ranks) == (cause, ranks), finding.message
+
+
+def test_the_watchdogs_stack_gives_the_line(tmp_path):
+    stack = (
+        "[rank2]:[E1 ProcessGroupNCCL.cpp:733] Stack trace of the failed collective: \n"
+        "#0 all_reduce from /env/site-packages/torch/distributed/distributed_c10d.py:2968\n"
+        "#1 log_loss from /job/t.py:31\n"
+    )
+    finding = explain(tmp_path, timeouts(0, 1, 3) + timeouts(2, size=1) + stack)
+    assert (finding.ranks, str(finding.where)) == ([2], "t.py:31 in log_loss")
+
+
+def test_the_network_is_not_suspected_while_the_number_of_ranks_is_unknown(tmp_path):
+    assert "network" not in explain(tmp_path, timeouts(0, 1, 2)).message
+    assert "network" in explain(tmp_path, STEPS + timeouts(0, 1, 2, 3)).message
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("OSError: [Errno 116] Stale file handle", "file system failed"),
+        ("RuntimeError: HIP error: invalid device ordinal", "a GPU of its own"),
+        ("RuntimeError: CUDA error: an illegal memory access", "CUDA_LAUNCH_BLOCKING"),
+    ],
+)
+def test_the_remedy_fits_the_error(tmp_path, error, words):
+    assert words in explain(tmp_path, raised(1, error)).remedy
+
+
+def test_submitit_names_its_logs_after_the_task(tmp_path):
+    (tmp_path / "4711_0_log.err").write_text(raised(0, LOST, ""))
+    (tmp_path / "4711_3_log.err").write_text(raised(0, "KeyError: 1", ""))
+    assert postmortem.explain(postmortem.read_evidence(tmp_path)).ranks == [3]
 
 
 def test_a_failed_node_is_the_one_that_srun_names(tmp_path):

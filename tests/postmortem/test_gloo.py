@@ -15,7 +15,14 @@ pytestmark = [
 ]
 
 SCRIPT = """
-import datetime, os, re, resource, signal, sys
+import datetime, os, re, resource, signal, sys, threading, time
+
+def report_start():
+    # Silence counts as a stall, and starting takes long on a busy machine.
+    while not os.path.exists("started"):
+        os.write(1, b"starting\\n"), time.sleep(1)
+
+threading.Thread(target=report_start, daemon=True).start()
 import torch, torch.distributed as dist
 
 def train(rank, fault, world):
@@ -33,7 +40,7 @@ def train(rank, fault, world):
         size = {"smaller": 768, "larger": 2048}.get(now, size)
         if now != "skips":
             dist.all_reduce(torch.ones(size))  # skips smaller larger killed
-        if rank == 0: print("step", step, "loss 1.0", flush=True)
+        if rank == 0: print("step", step, "loss 1.0", flush=True), open("started", "w")
     dist.destroy_process_group()
 
 if "RANK" in os.environ or "SLURM_PROCID" in os.environ:
@@ -43,6 +50,23 @@ else:
     torch.multiprocessing.start_processes(
         train, (sys.argv[1], int(sys.argv[2])), int(sys.argv[2]), start_method="fork"
     )
+"""
+DDP_SCRIPT = """
+import torch, torch.distributed as dist
+
+def train(rank):
+    dist.init_process_group("gloo", rank=rank, world_size=3)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(8):
+        if (rank, step) == (2, 5):
+            continue
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+torch.optim.SGD([torch.ones(1)], 0.1)  # loads PyTorch's lazy modules once for all ranks
+torch.multiprocessing.start_processes(train, nprocs=3, start_method="fork")
 """
 # SIGKILL alone does not show who sent it.
 CAUSES = {
@@ -62,8 +86,7 @@ def assert_explained(folder, launcher, fault, world=3, env=None):
     (folder / "train.py").write_text(SCRIPT)
     port = str(free_port())
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PET_MASTER_PORT": port} | (env or {})
-    # Starting is silent too, and takes long on a busy machine.
-    flags = ["--stall-time", "30s"] if fault in ("spins", "holds_gil") else []
+    flags = ["--stall-time", "15s"] if fault in ("spins", "holds_gil") else []
     command = [*launcher, "train.py", fault, world]
     done = leverbook("run", "--out", "out", *flags, "--", *command, cwd=folder, env=env)
     assert done.returncode == 1, done.stderr
@@ -75,15 +98,36 @@ def assert_explained(folder, launcher, fault, world=3, env=None):
     return result
 
 
-@pytest.mark.parametrize("fault", ["skips", "larger", "spins", "raises", "killed"])
+def only(*faults):
+    """The five faults, of which CI runs these."""
+    five = ("skips", "larger", "spins", "raises", "killed")
+    return [pytest.param(f, marks=() if f in faults else pytest.mark.long) for f in five]
+
+
+@pytest.mark.parametrize("fault", only("skips", "spins", "killed"))
 def test_ranks_that_the_script_starts(tmp_path, fault):
     assert_explained(tmp_path, [sys.executable], fault)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fault", CAUSES)
+@pytest.mark.parametrize("fault", ["smaller", "raises", "killed", "times_out"])
 def test_under_torchrun(tmp_path, fault):
     assert_explained(tmp_path, [*TORCHRUN, "--nproc-per-node=3"], fault)
+
+
+@pytest.mark.long
+def test_a_rank_that_holds_the_gil(tmp_path):
+    assert_explained(tmp_path, [sys.executable], "holds_gil")
+
+
+@pytest.mark.long
+def test_a_ddp_rank_that_skips_a_batch(tmp_path):
+    (tmp_path / "train.py").write_text(DDP_SCRIPT)
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    leverbook("run", "--out", "out", "--", sys.executable, "train.py", cwd=tmp_path, env=env)
+    result = read_result(tmp_path / "out")
+    assert (result["cause"], result["culprit_ranks"]) == ("hang", [2]), result["summary"]
+    assert "backward" in DDP_SCRIPT.splitlines()[result["where"]["line"] - 1]
 
 
 @pytest.mark.long
@@ -98,13 +142,7 @@ def cluster():
         yield running
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "smaller",
-        *(pytest.param(f, marks=pytest.mark.long) for f in ("skips", "spins", "raises", "killed")),
-    ],
-)
+@pytest.mark.parametrize("fault", only("larger"))
 def test_under_slurm(tmp_path, cluster, fault):
     srun = ["srun", "--nodes=3", "--label", "--kill-on-bad-exit=1", sys.executable]
     result = assert_explained(tmp_path, srun, fault, env=cluster.env)

@@ -38,6 +38,13 @@ def ending(*last, **keys):
     return [*DONE, entry(*last, retired=False, **keys)]
 
 
+def batch(number, retired=True):
+    """`batch_isend_irecv`, of whose entries NCCL retires only the last."""
+    calls = [entry(0, "nccl:send 0->1", PAIR, retired=False), entry(0, "nccl:coalesced", PAIR)]
+    calls[1]["retired"] = retired
+    return [call | {"p2p_seq_id": number} for call in calls]
+
+
 CASES = {
     "two are late": (everyone(WAITING) | {1: DONE, 3: DONE}, "hang", [1, 3]),
     "all wait": (everyone(WAITING), "hang", []),
@@ -76,6 +83,13 @@ CASES = {
         "hang",
         [1],
     ),
+    "late after its batches": (everyone(WAITING) | {2: [*batch(1), *DONE]}, "hang", [2]),
+    "batches that ended": (everyone(DONE) | {2: [*batch(1), *DONE]}, "none", []),
+    "waiting in a batch": (
+        everyone(WAITING) | {2: [*DONE, *batch(1), *batch(2, retired=False)], 3: DONE},
+        "hang",
+        [3],
+    ),
     "recorder off": (everyone([]), "unknown", []),
 }
 
@@ -93,6 +107,21 @@ def test_in_a_deadlock_the_rank_that_left_the_order_is_blamed_and_not_its_partne
         3: [*steps, entry(6, retired=False)],
     }
     assert answer(write(tmp_path, entries, g1=[2, 3])) == ("hang", [3])
+
+
+def test_the_parts_of_a_split_group_share_a_name_and_not_their_calls(tmp_path):
+    for rank in range(4):
+        pair = [entry(n, group=PAIR, size=rank // 2 + 1) for n in range(1, 4)]
+        last = {2: [entry(4, group=PAIR, size=2, retired=False)], 3: []}.get(rank, WAITING[-1:])
+        write(tmp_path, {rank: [*DONE, *pair, *last]}, g1=[rank // 2 * 2, rank | 1])
+    assert answer(tmp_path) == ("hang", [3])
+
+
+def test_a_process_id_in_a_name_is_no_rank(tmp_path):
+    spy = 'Process 4711: python\nThread 4711 (idle): "MainThread"\n    read (data.py:8)\n'
+    (tmp_path / "spy_4711.txt").write_text(spy)
+    with pytest.raises(InputError, match="names no rank"):
+        postmortem.read_evidence(tmp_path)
 
 
 def test_stacks_alone_name_the_rank_that_is_outside(tmp_path):

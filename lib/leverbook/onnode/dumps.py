@@ -174,7 +174,7 @@ class FlightRecorder:
                 return
             self._has_ended = reason != "asked"
             about = dict(self.process, reason=reason, time_ns=time.time_ns(), stack=_stack(reason))
-            dump = dict(self._read(), leverbook=about)
+            dump: dict[str, Any] = dict(self._read(), leverbook=about)
             if reason == "exited":
                 dump["entries"] = dump["entries"][-EXIT_ENTRIES:]
             _save(os.path.join(self.folder, f"collectives-rank-{self.rank}.pickle"), dump)

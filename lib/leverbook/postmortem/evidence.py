@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from isal import isal_zlib
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_text
 from leverbook.postmortem.flight_recorder import Dump, Process, is_dump, read_dump
-from leverbook.postmortem.loading import damaged, is_pickle, load_plain
+from leverbook.postmortem.loading import GZIP_ERRORS, damaged, is_pickle, load_plain
 from leverbook.postmortem.memory import Memory
 from leverbook.postmortem.snapshots import is_snapshot, read_snapshot
 from leverbook.postmortem.stacks import MAX_STACK_FILE_BYTES, STACK_HEAD, Stack, read_stacks
@@ -201,7 +200,7 @@ class _Sorter:
             for piece in read_pieces(path, _HEAD_BYTES):
                 if len(head := head + piece) >= _HEAD_BYTES:
                     break
-        except (EOFError, isal_zlib.error) as error:
+        except GZIP_ERRORS as error:
             if not head:
                 raise damaged(path, error) from None
         return head[:_HEAD_BYTES]
@@ -261,7 +260,8 @@ class _Sorter:
                 rank = ranks.get((stack.pid, stack.host))
                 is_listed = _rank_in_name(path) in evidence.processes and evidence.run
                 if rank is None and not (stack.is_helper or is_listed):
-                    rank = _rank_in_name(path)
+                    # A file can be named after its process instead.
+                    rank = _rank_in_name(path, is_marked=_rank_in_name(path) == stack.pid)
                 if rank is not None:
                     evidence.stacks.setdefault(rank, tuple(stack.frames))
         for rank, dump in evidence.dumps.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -86,6 +86,20 @@ class Dump:
     ids: dict[Group, str] = field(default_factory=dict)
     counts: dict[str, tuple[int, int]] = field(default_factory=dict)
 
+    def with_groups_renamed(self, names: dict[str, str]) -> Dump:
+        def renamed(group: Group) -> Group:
+            return Group(group.backend, names.get(group.name, group.name))
+
+        return replace(
+            self,
+            calls=[call._replace(group=renamed(call.group)) for call in self.calls],
+            issued={renamed(group): number for group, number in self.issued.items()},
+            passed={renamed(group): number for group, number in self.passed.items()},
+            ids={renamed(group): key for group, key in self.ids.items()},
+            members={names.get(name, name): ranks for name, ranks in self.members.items()},
+            descriptions={names.get(name, name): text for name, text in self.descriptions.items()},
+        )
+
     @property
     def has_unrecorded_calls(self) -> bool:
         """gloo counts sends and receives, and writes no entry for them."""
@@ -101,6 +115,7 @@ class _Entry(msgspec.Struct, gc=False):
     pg_id: _Count = 0
     collective_seq_id: _Count | None = None
     seq_id: _Count = 0
+    p2p_seq_id: _Count = 0
     is_p2p: bool = False
     retired: bool = False
     state: str = ""
@@ -139,6 +154,7 @@ def read_dump(path: Path, value: Any) -> Dump:
         stored = msgspec.convert(value, _Stored, strict=False)
         check_format(stored.leverbook.format, 1, path)
         dump = Dump(path, stored.leverbook, read_frames(stored.leverbook.stack), [])
+        _retire_batches(stored)
         _read_entries(dump, stored.entries)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise damaged(path, error) from None
@@ -160,6 +176,25 @@ def _identify(profiling_name: str, group_name: str) -> tuple[Group, str, bool]:
     backend, _, name = profiling_name.rpartition(":")
     is_pairwise = name.startswith(("send", "recv")) or name == "coalesced"
     return Group(backend, group_name), name.strip("_"), is_pairwise
+
+
+def _retire_batches(stored: _Stored) -> None:
+    """NCCL never retires the calls of a batch, only the `coalesced` entry that follows them."""
+    idle = {
+        key
+        for key, status in stored.pg_status.items()
+        if status.last_enqueued_collective == status.last_completed_collective > 0
+    }
+    finished = set()
+    for entry in reversed(stored.entries):
+        is_batch = entry.profiling_name.endswith(":coalesced")
+        if entry.retired and not is_batch:
+            continue
+        key = entry.pg_id, entry.collective_seq_id, entry.seq_id, entry.p2p_seq_id
+        if is_batch and (entry.retired or entry.state == "completed"):
+            finished.add(key)
+        # A dump of unfinished calls leaves that entry out, and then only the counts tell.
+        entry.retired |= key in finished or (entry.is_p2p and str(entry.pg_id) in idle)
 
 
 def _read_entries(dump: Dump, entries: list[_Entry]) -> None:

@@ -209,11 +209,11 @@ def _blame(
 
 def _first_divergence(own: list[Call], peers: list[Call]) -> Call | None:
     """Return the peer's first call whose number this rank used on another line."""
-    sites = {(call.group, call.number): call.op.where for call in own if call.number is not None}
-    shared = [call for call in peers if call.op.where and sites.get((call.group, call.number))]
+    sites = {call[:2]: call.op.where for call in own if call.number is not None}
+    shared = [call for call in peers if call.op.where and sites.get(call[:2])]
     agreed = set()
     for call in shared:
-        if sites[call.group, call.number] == call.op.where:
+        if sites[call[:2]] == call.op.where:
             agreed.add(call.op.where)
         elif call.op.where in agreed:
             return call

@@ -25,6 +25,7 @@ MAX_DUMP_BYTES = 2 * 2**30
 # What loading may allocate for each byte of the file. Real snapshots take 5 to 15.
 MAX_MEMORY_RATIO = 60
 MAX_FRAMES = 300
+GZIP_ERRORS: tuple[type[Exception], ...] = (EOFError, isal_zlib.error)  # type: ignore[assignment]
 _SPARE_BYTES = 2**28
 _PICKLE_MARKS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
@@ -80,7 +81,7 @@ def _read(path: Path) -> bytes:
         for piece in read_pieces(path):
             if data.tell() + data.write(piece) > MAX_DUMP_BYTES:
                 raise too_large
-    except (EOFError, isal_zlib.error) as error:
+    except GZIP_ERRORS as error:
         raise damaged(path, error) from None
     return data.getvalue()
 

@@ -99,7 +99,7 @@ def _settle_by_size(gpu: GpuHistory, phases: list[tuple[str, list[Block]]]) -> N
                 block.kind = _passing(kind) if is_scratch else block.kind
     # A parameter has the size of its gradient, and so has each piece of its optimizer state.
     passes = ([b.size for b in blocks if b.kind == GRADIENTS] for _, blocks in phases)
-    sizes = Counter(max(passes, key=len, default=[]))
+    sizes = Counter(max(passes, key=lambda found: len(found), default=[]))
     unclaimed = sizes - Counter(block.size for block in gpu.blocks if block.kind == PARAMETERS)
     early = [block for block in gpu.blocks if block.born == BEFORE]
     for block in sorted(early, key=lambda block: -block.freed):

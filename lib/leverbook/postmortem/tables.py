@@ -16,11 +16,16 @@ STATES = ["finished", "waiting", "other call", "never arrived", "no dump", "not 
 _LOGGED = {
     "echo": "lost a peer",
     "timeout": "timed out",
-    "exit": "exit",
-    "exception": "exception",
     "gpu_fault": "GPU fault",
     "received_size": "size mismatch",
-    "fatal_signal": "fatal signal",
+    "other_model": "models differ",
+    "fingerprint": "collectives differ",
+    "task_exit": "exit",
+    "xid": "driver error",
+    "absent": "timed out",
+    "gpu_out_of_memory": "out of GPU memory",
+    "host_out_of_memory": "out of host memory",
+    "oom_kill": "out of host memory",
 }
 _NOT_SHOWN = ("world_size", "closing", "torchrun", "status", "launcher", "spawned_error")
 
@@ -93,7 +98,7 @@ def log_table(evidence: Evidence) -> pd.DataFrame:
         (
             f"{events[0].log.name}:{events[0].line}",
             rank_list(event.rank for event in events if event.rank is not None),
-            _LOGGED.get(kind, "exit" if kind == "task_exit" else kind.replace("_", " ")),
+            _LOGGED.get(kind, kind.replace("_", " ")),
             events[0].text.strip(),
         )
         for (kind, _), events in alike.items()

@@ -232,10 +232,10 @@ def _the_rest(evidence: Evidence, logged: Finding | None, hang: Hang | None) -> 
     run, memory = evidence.run, evidence.memory
     if run and run.failure:
         failure = run.failure
-        is_own = failure.cause == "error" and not (logged and logged.basis == "echo")
-        remedy = "Read the end of the logs." if is_own else RECORD_NEXT_TIME
-        cause = "script_error" if is_own else "unknown"
-        return Finding(cause, failure.message, [], None, remedy, failure.excerpt, basis="run")  # type: ignore[arg-type]
+        finding = Finding("unknown", failure.message, excerpt=failure.excerpt, basis="run")
+        if failure.cause == "error" and not (logged and logged.basis == "echo"):
+            return replace(finding, cause="script_error", remedy="Read the end of the logs.")
+        return replace(finding, remedy=RECORD_NEXT_TIME)
     if run:
         message = "The run has not ended, or its launcher was stopped before it did."
         return Finding("unknown", message, remedy="Launch it again to resume it.", basis="run")
@@ -260,6 +260,8 @@ def _explain_memory(finding: Finding, memory: Memory | None) -> Finding:
     if not shortage:
         return replace(finding, remedy=f"{finding.remedy} {RECORD_MEMORY}")
     need = f"The request was {size_text(shortage.missing_bytes)} short"
+    if not shortage.missing_bytes:
+        need = "The GPU had room, so look for a cap such as set_per_process_memory_fraction"
     if memory and memory.shortage and not (changes := memory.remedies()).empty:
         enough = changes[changes["is_enough"].astype(bool)]
         best = (changes if enough.empty else enough).iloc[0]

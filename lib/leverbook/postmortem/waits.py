@@ -13,6 +13,22 @@ from leverbook.postmortem.flight_recorder import Call, Dump, Group
 _ROOTED = re.compile(r"(broadcast|reduce|gather|scatter)(_oop)?$")
 
 
+def _tell_groups_apart(dumps: dict[int, Dump]) -> dict[int, Dump]:
+    """`split_group` gives all its parts one name, so add each part's first rank to it."""
+    firsts = defaultdict(set)
+    for dump in dumps.values():
+        for name, ranks in dump.members.items():
+            firsts[name].update(ranks[:1])
+    if not (shared := {name for name, found in firsts.items() if len(found) > 1}):
+        return dumps
+    return {
+        rank: dump.with_groups_renamed(
+            {n: f"{n}/{ranks[0]}" for n, ranks in dump.members.items() if n in shared and ranks}
+        )
+        for rank, dump in dumps.items()
+    }
+
+
 class Waits:
     """The state of every group at the time of the dumps.
 
@@ -22,7 +38,7 @@ class Waits:
     def __init__(
         self, dumps: Mapping[int, Dump], world_size: int = 0, gave_up: Collection[int] = ()
     ) -> None:
-        self.dumps = dict(sorted(dumps.items()))
+        self.dumps = _tell_groups_apart(dict(sorted(dumps.items())))
         self.descriptions: dict[str, str] = {}
         self._listed: dict[str, tuple[int, ...]] = {}
         self._seen: dict[Group, list[int]] = defaultdict(list)
@@ -68,8 +84,9 @@ class Waits:
         """Return the ranks that a call still needs, or may."""
         members = self.members(call.group)
         if call.number is None:
-            is_placed = call.peer is not None and self.knows_members(call.group)
-            return list(members)[call.peer : call.peer + 1] if is_placed else []  # type: ignore[operator]
+            if call.peer is None or not self.knows_members(call.group):
+                return []
+            return list(members)[call.peer : call.peer + 1]
         unplaced = [] if self.knows_members(call.group) else self.missing
         absent = [rank for rank in members if not self.has_issued(rank, call)]
         return sorted({*absent, *unplaced})

@@ -33,8 +33,8 @@ def show_memory(memory: Memory | None, least_share: float = 0.03) -> None:
         {
             f"in use on GPU {gpu.device} at {moment}": size_text(memory.peak_bytes),
             "reserved by PyTorch": size_text(max(gpu.reserved)),
-            "the request that failed": shortage and size_text(shortage.requested_bytes),
-            "more in each step": growth and size_text(growth.bytes_per_step),
+            "the request that failed": size_text(shortage.requested_bytes) if shortage else None,
+            "more in each step": size_text(growth.bytes_per_step) if growth else None,
         }
     )
     held = memory.by_kind()

@@ -23,6 +23,33 @@ _ERRORS = (
     "abort",
 )
 _GPU_ERROR = re.compile(r"(CUDA|HIP|NCCL|cuDNN) error|CUBLAS|AcceleratorError", re.I)
+# For an error of a rank's own: the first row that matches its text gives the remedy.
+_REMEDIES = [
+    (r"^ModuleNotFoundError", "Activate the script's environment first, or in the site's `setup`."),
+    (
+        r"Duplicate GPU|invalid device ordinal",
+        "Give each rank a GPU of its own: compare the GPUs that a task sees with its LOCAL_RANK.",
+    ),
+    (
+        r"busy or unavailable|No (CUDA|HIP) GPUs|no (CUDA|ROCm)-capable|driver initialization",
+        "Check that the job asks for GPUs. If it does, test the node: leverbook fingerprint "
+        "--health.",
+    ),
+    (r"shared memory|/dev/shm|</torch_", "Enlarge /dev/shm, or use fewer loader workers."),
+    (r"\[Errno (28|122)\]", "Free space or quota where the job writes."),
+    (
+        r"\[Errno (5|107|108|116)\]",
+        "The file system failed, not the script. Submit the job again, and tell the cluster's "
+        "administrator.",
+    ),
+    (r"EADDRINUSE|[Aa]ddress already in use", "Choose a MASTER_PORT that no other job uses."),
+    (
+        rf"{_GPU_ERROR.pattern}|HSA_STATUS|access fault",
+        "A kernel failed, most often on an index out of range, and the line shown may be a later "
+        "one. Run with CUDA_LAUNCH_BLOCKING=1 (AMD_SERIALIZE_KERNEL=3 on ROCm).",
+    ),
+    (r"", "Fix the error in the script or its input."),
+]
 _SIGNALS = {signal.strsignal(number): -number for number in range(1, 32)}
 _TELL_ADMINISTRATOR = "Keep the job off that node, and tell the cluster's administrator."
 LESS_HOST_MEMORY = "Ask for more memory (--mem), or use fewer loader workers and smaller caches."
@@ -111,6 +138,18 @@ def _ranks(events: list[Event]) -> list[int]:
     return sorted({event.rank for event in events if event.rank is not None})
 
 
+def _is_from_collective(event: Event) -> bool:
+    return any("distributed_c10d" in frame.file for frame in event.frames[:1])
+
+
+def _is_same_error(one: Event, other: Event) -> bool:
+    """Whether both come from one line of code, or differ only in their numbers."""
+    if one.frames and one.frames[:1] == other.frames[:1]:
+        return one.text.partition(":")[0] == other.text.partition(":")[0]
+    texts = (event.fields.get("error", event.text) for event in (one, other))
+    return len({re.sub(r"\w*\d\w*", "", text)[:60] for text in texts}) == 1
+
+
 class _Logs:
     def __init__(
         self, scan: LogScan, world_size: int, hosts: Mapping[int, str], was_stopped: bool
@@ -121,7 +160,8 @@ class _Logs:
         order = {log: index for index, log in enumerate(scan.tails)}
         events = sorted([*scan.events, *_task_exits(scan)], key=lambda e: (order[e.log], e.line))
         stated = [int(e.fields["size"]) for e in events if e.kind == "world_size"]
-        self.world_size = max(world_size, *stated[-1:], *(rank + 1 for rank in _ranks(events)), 0)
+        self.world_size = max(world_size, *stated, *(rank + 1 for rank in _ranks(events)), 0)
+        self.is_size_stated = self.world_size in (world_size, *stated)
         self.events = self._before_the_stop(self._last_attempt(events))
         self.victims = set(_ranks(self.of(*VICTIM_KINDS)))
         closed = {event.fields["pid"] for event in self.of("closing")}
@@ -255,7 +295,8 @@ class _Logs:
             return self._finding("unknown", what, killed, self._blamed(killed), CHECK_KILLER)
         if not self.errors:
             return None
-        first = next((event for event in self.errors if event.lines), self.errors[0])
+        # An error from inside a collective may be one more way to say that a peer died.
+        first = min(self.errors, key=lambda event: (_is_from_collective(event), not event.lines))
         # Of a chain of exceptions, the last is the one that ended the rank.
         first = [
             event
@@ -263,16 +304,10 @@ class _Logs:
             if (event.log, event.rank, event.task, event.kind)
             == (first.log, first.rank, first.task, first.kind)
         ][-1]
-        alike = [e for e in self.errors if e.text.partition(":")[0] == first.text.partition(":")[0]]
-        what = f"raised {first.fields.get('error', first.text)[:400]}"
-        remedy = "Mend the script; the job would fail in the same way on any node."
-        if first.text.startswith("ModuleNotFoundError"):
-            remedy = "Activate the script's environment first, or in the site's `setup`."
-        if first.kind == "gpu_fault" or _GPU_ERROR.search(first.text):
-            remedy = (
-                "A kernel failed, most often on an index out of range, and the line shown may be "
-                "a later one. Run with CUDA_LAUNCH_BLOCKING=1 (AMD_SERIALIZE_KERNEL=3 on ROCm)."
-            )
+        alike = [error for error in self.errors if _is_same_error(error, first)]
+        said = first.fields.get("error", first.text)[:400]
+        what = f"raised {said}" if first.lines else f"failed: {said}"
+        remedy = next(text for pattern, text in _REMEDIES if re.search(pattern, first.text))
         return self._finding("script_error", what, [first, *alike], self._blamed(alike), remedy)
 
     def mismatch(self) -> Finding | None:
@@ -282,6 +317,11 @@ class _Logs:
             events = [event for event in events if event.rank in odd] or events
             what = f"called another collective than its peers: {events[0].fields.get('call')}"
             return self._finding("collective_mismatch", what[:400], events, odd, SAME_CALLS)
+        if events := self.of("other_model"):
+            # Each rank holds the others to be wrong, so the one that complains proves nothing.
+            what = f"built different models on its ranks: {events[0].fields['error'][:300]}"
+            remedy = "Build the same model on every rank, with no collective before DDP wraps it."
+            return self._finding("collective_mismatch", what, events, [], remedy)
         if not (events := self.of("received_size")):
             return None
         got, room = events[0].fields["got"], events[0].fields["room"]
@@ -299,7 +339,7 @@ class _Logs:
     def silent_death(self) -> Finding | None:
         """A rank that died with no exception, before any other gave up on it."""
         earlier: dict[object, int] = {}
-        for event in self.of("timeout", "network"):
+        for event in self.of("timeout", "network", "stuck_watchdog"):
             earlier.setdefault(event.log, event.line)
         crashes = [
             event
@@ -331,7 +371,10 @@ class _Logs:
 
     def network(self) -> Finding | None:
         events = [e for e in self.of("network", "unreachable") if not self._was_outlived(e)]
-        if not (events := events or (self.of("network") if self.exits else [])):
+        events = events or (self.of("network") if self.exits else [])
+        # A rank that aborts on a time-out takes its links down with it.
+        gave_up = {e.log: e.line for e in reversed(self.of("timeout")) if "seq" in e.fields}
+        if not (events := [e for e in events if e.line < gave_up.get(e.log, e.line + 1)]):
             return None
         ranks = _ranks(events)
         is_link = events[0].kind == "network" and len(ranks) < 2
@@ -344,9 +387,17 @@ class _Logs:
         return finding if is_link else replace(finding, suspect_hosts=[])
 
     def timeouts(self) -> Finding | None:
-        if not self.of("timeout", "absent"):
-            return None
-        return explain_timeouts(self.events, self.world_size)
+        if self.of("timeout", "absent"):
+            return explain_timeouts(self.events, self.world_size, self.is_size_stated)
+        if stuck := [event for event in self.of("stuck_watchdog") if not self._was_outlived(event)]:
+            message = (
+                f"NCCL's watchdog got stuck on {name_ranks(_ranks(stuck))}, in a call to the GPU's "
+                "driver. That also happens to a rank that waits for another."
+            )
+            return Finding(
+                "hang", message, [], None, RECORD_NEXT_TIME, stuck[0].text, [], "timeout"
+            )
+        return None
 
     def scheduler(self) -> Finding | None:
         for kind in _STOPS:

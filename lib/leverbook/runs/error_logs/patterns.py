@@ -12,7 +12,9 @@ _ROWS = [
         ["NODE FAILURE", "Node failure"],
         r"DUE TO NODE FAILURE|Node failure on (?P<host>[\w.-]+)",
     ),
-    ("cancelled", ["CANCELLED AT"], r"\*\*\* (JOB|STEP) .* CANCELLED AT"),
+    ("node_failure", ["DUE TO NODE"], r"DUE TO NODE (?P<host>[\w.-]+) FAILURE"),
+    ("node_failure", ["UNCORRECTABLE"], r" ON (?P<host>[\w.-]+) UNCORRECTABLE MEMORY ERROR"),
+    ("cancelled", ["CANCELLED AT"], r"\*\*\* (JOB|STEP) .* CANCELLED AT(?!.*TASK FAILURE)"),
     ("oom_kill", ["oom_kill", "oom-kill"], r"oom[-_]kill event|oom-kill:constraint"),
     (
         "oom_kill",
@@ -62,6 +64,12 @@ _ROWS = [
         r"\w+\((SequenceNumber=\d+, ?)?(?P<call>.*?)\), but Rank",
     ),
     (
+        "other_model",
+        ["expects same model", "appears not to match"],
+        r"Error: (?P<error>DDP expects same model.*|params\[\d+\] .* appears not to match.*)",
+    ),
+    ("stuck_watchdog", ["watchdog got stuck"], r"watchdog got stuck for \d+ seconds"),
+    (
         "timeout",
         ["operation timeout"],
         r"Watchdog caught collective operation timeout: WorkNCCL\((SeqNum=(?P<seq>\d{1,18}), )?"
@@ -82,21 +90,24 @@ _ROWS = [
         "timeout",
         ["Timed out", "timeout after"],
         r"Timed out waiting \d+ms for|Timed out after \d+ seconds waiting for clients"
-        r"|wait timeout after \d+ms|Timed out initializing process group",
+        r"|wait timeout after \d+ms|Timed out initializing process group"
+        r"|ncclUniqueId .* got error: (Socket )?Timeout",
     ),
     (
         "network",
         ["NET/", "ibv_"],
         r"NET/IB ?: Got (completion|async (error )?event ?: (port error|.*fatal))"
-        r"|NET/OFI.*completed with error|Call to ibv_\w+ failed",
+        r"|NET/OFI.*completed with error|Call to ibv_(modify_qp|poll_cq|post_\w+) failed",
     ),
     (
         "unreachable",
-        ["No route to", "is unreachable", "client socket has"],
+        ["No route to", "is unreachable", "client socket has", "no socket interface"],
         r"(Error|NCCL WARN).*(No route to host|Network is unreachable)"
-        r"|client socket has timed out after",
+        r"|client socket has timed out after|Bootstrap ?: no socket interface found"
+        r"|Call to ibv_\w+ failed|socket\w*: [Cc]onnect.*(No route to host|Connection timed out)",
     ),
     ("gpu_fault", ["access fault"], r"Memory access fault by GPU"),
+    ("gpu_fault", ["aborting with error"], r"aborting with error ?: (?P<error>HSA_STATUS_.*)"),
     ("gpu_fault", ["device-side assert trig"], r"(CUDA|HIP) error: device-side assert triggered"),
     ("fatal_signal", ["Fatal Python"], r"Fatal Python error: (?P<signal>.*)"),
     (
@@ -105,6 +116,7 @@ _ROWS = [
         r"Connection (closed|reset) by|remote process exited|ncclRemoteError"
         r"|NCCL communicator was aborted",
     ),
+    ("abort", ["Duplicate GPU"], r"(?P<error>Duplicate GPU detected.*)"),
     ("abort", ["what():"], r"^\s*what\(\): +(?P<error>.*)"),
     ("abort", ["with exception"], r"watchdog thread terminated with exception: (?P<error>.*)"),
     (
@@ -113,6 +125,12 @@ _ROWS = [
         r"process (?P<rank>\d{1,6}) terminated with "
         r"(signal (?P<signal>\w+)|exit code (?P<code>\d+))",
     ),
+    (
+        "spawned_exit",
+        [],
+        r"\[rank: (?P<rank>\d{1,6})\] Child process with PID \d+ terminated with code "
+        r"(?P<code>-?\d+)",
+    ),
     ("spawned_error", [], r"^-- Process (?P<rank>\d{1,6}) terminated with the following error"),
     (
         "mpi_exit",
@@ -120,7 +138,17 @@ _ROWS = [
         r"process rank (?P<rank>\d{1,6}) with PID \d+ on node (?P<host>\S+) exited on signal "
         r"(?P<number>\d{1,2})",
     ),
+    (
+        "mpi_exit",
+        ["died from signal", "exited with code"],
+        r"^((?P<host>[\w.-]+): )?rank (?P<rank>\d{1,6}) "
+        r"(died from signal (?P<number>\d{1,2})|exited with code (?P<code>\d+))",
+    ),
     ("killed", [" Killed"], r"line \d+: +\d+ Killed\b"),
+    # DeepSpeed prints the command of its last rank, whichever rank died.
+    ("killed", [], r"sigkill_handler\].* exits with return code = -9\b"),
+    ("launcher", ["sigkill_handler"], r"sigkill_handler\].* exits with return code"),
+    ("closing", [], r"sigkill_handler\] Killing subprocess (?P<pid>\d+)"),
     ("closing", ["closing signal"], r"Sending process (?P<pid>\d+) closing signal"),
     ("torchrun", ["ChildFailedError", "death signal", "(exitcode:"], r"distributed.elastic"),
     (
@@ -129,6 +157,8 @@ _ROWS = [
         r"(?i:(?<![a-z_-])(?<!local )(?<!parallel )world[ _]size)"
         r"['\"]? ?[ :=] ?(?P<size>\d{1,6})\b",
     ),
+    ("world_size", [" nranks "], r"NCCL INFO .* nranks (?P<size>\d{1,6})\b"),
+    ("world_size", ["MEMBER: "], r"GLOBAL_RANK: \d+, MEMBER: \d+/(?P<size>\d{1,6})\b"),
 ]
 PATTERNS = [(kind, re.compile(pattern)) for kind, _, pattern in _ROWS]
 KEYWORDS = [
@@ -139,6 +169,7 @@ KEYWORDS = [
     "Exception in thread",
     "Logging error",
     "host      :",
+    "of the failed collective",
 ]
 
 # What a rank raises because another died or a launcher stopped it.

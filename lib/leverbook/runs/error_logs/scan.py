@@ -28,19 +28,26 @@ VICTIM_KINDS = ("echo", "timeout", "absent")
 # After a line of interest, this many are read one by one.
 _NEARBY_LINES = 40
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TIME = r"(?:\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]*\]? )?"
 _PREFIX = re.compile(
+    rf"{_TIME}"
     r"(?: *(?P<task>\d{1,6}):(?: |$)|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>: ?"
     r"|(?P<host>[a-z][\w.-]*\d): )?"
+    # Ray's workers; then whatever a progress bar or a log collector put before the rank.
+    r"(?P<actor>\(\w+ pid=\d+[^)]{0,40}\) )?(?:.{0,300}?(?=\[(?:default|rank)\d{1,6}\]:))?"
     r"(?:\[default(?P<local>\d{1,3})\]:)?(?:\[rank(?P<rank>\d{1,6})\]: ?)*"
 )
-_RANK = re.compile(r"\[rank(\d{1,6})\]:")
 _GROUP = re.compile(r"\[(?:PG (?P<group>[^\]]*?) ?)?Rank (?P<rank>\d{1,6})\]")
 _NCCL_HOST = re.compile(r"([\w.-]+):\d+:\d+ \[\d+\]|slurmstepd-([\w.-]+):")
 _FRAME = re.compile(r'^\s+File "(.*)", line (\d{1,9}),? in (.*)')
+_BOXED_FRAME = re.compile(r"│ (\S+\.py):(\d{1,9}) in (\S+)")
+_WATCHDOG_FRAME = re.compile(r"#\d+ (?P<function>\S+) from (?P<file>.*):(?P<line>\d{1,9})$")
 _EXCEPTION = re.compile(r"(?:[A-Za-z_]\w*\.)*(?P<name>_?[A-Z]\w*[a-z]\w*)(?::(?: |$)|$)")
 _SURELY_EXCEPTION = ("Error", "Exception", "Interrupt")
 _SUMMARY = re.compile(r"\s+(host|rank|exitcode) +: (\S{1,80})(?: \(pid: (\d+))?")
 _FILE_RANK = re.compile(r"(?:rank|task|worker|proc)[-_.]?(\d{1,6})(?!\d)", re.I)
+_SUBMITIT_TASK = re.compile(r"\d[\d_]*_(\d{1,6})_log\.(out|err)")
+_LAUNCHER_KINDS = ("torchrun", "closing", "spawned_error", "spawned_exit")
 
 
 @dataclass
@@ -88,7 +95,7 @@ def scan_logs(paths: Sequence[Path]) -> LogScan:
             reason = getattr(error, "strerror", None) or error
             scan.warnings.append(f"{path}: could be read only to line {reader.line} ({reason}).")
         reader.close()
-    if scan.counts["torchrun"] or scan.counts["spawned_error"] or scan.counts["spawned_exit"]:
+    if any(scan.counts[kind] for kind in _LAUNCHER_KINDS):
         scan.tasks_are_ranks = False
     for event in scan.events:
         if event.rank is None and scan.tasks_are_ranks:
@@ -131,6 +138,7 @@ class _Reader:
     def __init__(self, path: Path, scan: LogScan) -> None:
         self.path, self.scan, self.line = path, scan, 0
         named = _FILE_RANK.search(path.name) or _FILE_RANK.fullmatch(path.parent.name)
+        named = named or _SUBMITIT_TASK.fullmatch(path.name)
         self._file_task = int(named[1]) if named else None
         self._nearby = 0
         self._tail = ""
@@ -140,6 +148,9 @@ class _Reader:
         self._open: dict[object, _Traceback] = {}
         self._dying: dict[object, Event] = {}
         self._last: dict[object, Event] = {}
+        self._timed_out: dict[object, Event] = {}
+        # The rank whose traceback torchrun's table is quoting.
+        self._quoted: dict[object, int | None] = {}
 
     def feed(self, block: str) -> None:
         self._note_progress(block)
@@ -178,23 +189,31 @@ class _Reader:
         end = block.index("\n", start)
         self.line += 1
         line = _COLOUR.sub("", block[start : min(end, start + MAX_LINE_CHARS)]).rstrip()
-        # A progress bar leaves no line end, so a rank's prefix can follow one.
-        if (named := _RANK.search(line)) and "|" in line[: named.start()]:
-            line = line[named.start() :]
         prefix = _PREFIX.match(line)
         assert prefix
-        body, rank = line[prefix.end() :], prefix["rank"] or prefix["mpi"] or (named and named[1])
+        body, rank = line[prefix.end() :], prefix["rank"] or prefix["mpi"]
         task = int(prefix["task"]) if prefix["task"] else self._file_task
         event = Event("", self.path, self.line, body, {}, int(rank) if rank else None, None, task)
         event.host = prefix["host"]
-        if prefix["local"] or (rank and task is not None and int(rank) != task):
+        if prefix["local"] or prefix["actor"] or (rank and task is not None and int(rank) != task):
             self.scan.tasks_are_ranks = False
-        self._classify(event, (task, prefix["host"], prefix["local"]))
+        self._classify(event, (task, prefix["host"], prefix["local"], prefix["actor"]))
         return end + 1
 
     def _classify(self, event: Event, stream: object) -> None:
+        if event.text.startswith("  traceback : Traceback") and stream in self._last:
+            self._quoted[stream] = self._last[stream].rank
+        if stream in self._quoted and event.rank is None:
+            if event.text.startswith("  ") or not event.text:
+                event.text, event.rank = event.text[2:], self._quoted[stream]
+            else:
+                del self._quoted[stream]
         body, writer = event.text, (stream, event.rank)
-        if self._follow_stack(event, writer) or self._follow_summary(event, stream):
+        if (
+            self._follow_watchdog(event, stream)
+            or self._follow_stack(event, writer)
+            or self._follow_summary(event, stream)
+        ):
             self._nearby = _NEARBY_LINES
             return
         for kind, pattern in patterns.PATTERNS:
@@ -216,9 +235,23 @@ class _Reader:
         self._keep(event)
         self._last[stream] = self._last[writer] = event
 
+    def _follow_watchdog(self, event: Event, stream: object) -> bool:
+        """Take a line of the stack that the watchdog prints for the call that timed out."""
+        if "Stack trace of the failed collective" in event.text:
+            last = self._last.get((stream, event.rank))
+            self._timed_out.pop(stream, None)
+            if last and last.kind in ("timeout", "status") and not last.frames:
+                self._timed_out[stream] = last
+            return True
+        if (call := self._timed_out.get(stream)) and (found := _WATCHDOG_FRAME.match(event.text)):
+            call.frames.append(Frame(found["file"], int(found["line"]), found["function"]))
+            del call.frames[MAX_TRACEBACK_LINES:]
+            return True
+        return False
+
     def _follow_stack(self, event: Event, writer: object) -> bool:
         """Take a line that belongs to a traceback, or to the stack of a fatal signal."""
-        body, frame = event.text, _FRAME.match(event.text)
+        body, frame = event.text, _FRAME.match(event.text) or _BOXED_FRAME.match(event.text)
         if dying := self._dying.get(writer):
             if body.startswith(("Thread 0x", "Current thread", "Stack (most")):
                 # The main thread comes last, and a signal often hits a thread of C++.
@@ -252,7 +285,7 @@ class _Reader:
                 0, Frame(frame[1], int(frame[2]), frame[3])
             )
         traceback = self._open.get(writer)
-        if traceback and (frame or (body.startswith("    ") and traceback.lines)):
+        if traceback and (frame or (body.startswith(("    ", "│", "╰")) and traceback.lines)):
             traceback.lines.append(body)
             del traceback.lines[1:-MAX_TRACEBACK_LINES], traceback.frames[MAX_TRACEBACK_LINES:]
             return True
@@ -295,6 +328,7 @@ class _Reader:
                 event.fields = {"code": code, "pid": found[3] or ""}
                 event.text = f"torchrun: rank {rank} ended with exit code {code}"
                 self._keep(event)
+                self._last[stream] = event
         return True
 
     def _place(self, event: Event, stream: object) -> None:
@@ -308,6 +342,7 @@ class _Reader:
             event.host = host[1] or host[2]
         event.host = event.fields.get("host", event.host)
         if event.kind in ("spawned_exit", "mpi_exit"):
+            self.scan.counts[event.kind] += 1
             name, code = event.fields.get("signal", ""), event.fields.get("code")
             number = event.fields.get("number") or int(getattr(signal, name, signal.SIGKILL))
             event.kind, event.rank = "exit", int(event.fields["rank"])
@@ -322,7 +357,8 @@ class _Reader:
     def _keep(self, event: Event) -> None:
         self.scan.counts[event.kind] += 1
         is_table = event.kind in ("task_exit", "closing", "node_failure")
-        key = (event.kind, event.rank, event.task, event.host, event.text if is_table else "")
+        detail = event.text if is_table else event.kind == "world_size" and event.fields["size"]
+        key = (event.kind, event.rank, event.task, event.host, detail)
         if key in self._kept or len(self._kept) + len(self.scan.events) < MAX_EVENTS:
             kept = self._kept.setdefault(key, [])
             kept[MAX_EVENTS_OF_A_KIND - 1 :] = [event]

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 
 from leverbook.runs.error_logs.scan import Event, is_default_group
-from leverbook.runs.finding import Finding, minority, name_ranks, sentence, user_frame
+from leverbook.runs.finding import Finding, Frame, minority, name_ranks, sentence, user_frame
 
 RECORD_NEXT_TIME = (
     "Start the job with leverbook run, or set TORCH_FR_BUFFER_SIZE=2000 and "
@@ -16,25 +16,35 @@ SAME_CALLS = "Make every rank call the same collectives in the same order, with 
 _UNEVEN = re.compile(r"ALLTOALL|SEND|RECV|COALESCED|^GATHER|^SCATTER")
 
 
-def explain_timeouts(events: list[Event], world_size: int) -> Finding:
+def explain_timeouts(events: list[Event], world_size: int, is_size_stated: bool) -> Finding:
     """`events` holds at least one time-out."""
     timeouts = [event for event in events if event.kind in ("timeout", "absent")]
+    # As it aborts, a rank repeats its time-out on a line that has no prefix.
+    placed = {_call(event) for event in timeouts if event.rank is not None}
+    timeouts = [e for e in timeouts if e.rank is not None or _call(e) not in placed - {None}]
+    stacks = {e.rank: e.frames for e in events if e.kind in ("timeout", "status") and e.frames}
     statuses = {e.rank: e for e in reversed(events) if e.kind == "status" and e.rank is not None}
     groups: dict[str, dict[int, Event]] = defaultdict(dict)
     for event in timeouts:
         if event.rank is not None and "seq" in event.fields:
             groups[_group(event, statuses.get(event.rank))].setdefault(event.rank, event)
     for name, members in groups.items():
-        if name and (finding := _mismatch(members)):
+        if name and (finding := _mismatch(members, stacks)):
             return finding
     first = timeouts[0]
     waiting = {e.rank for e in events if e.kind in ("timeout", "echo", "absent")} - {None}
     call = "a collective"
     if "seq" in first.fields:
         call = f"{first.fields['op'].lower().strip('_')} number {first.fields['seq']}"
-    where = user_frame(first.frames)
+    where = user_frame(stacks.get(first.rank, []))
     call += f" at {where}" if where else ""
     ranks, reason = _late_ranks(timeouts, statuses, groups, waiting, world_size)
+    if len(ranks) > 1 and any(e.kind == "stuck_watchdog" and e.rank in ranks for e in events):
+        ranks, reason = [], "ranks whose watchdog got stuck could not say whether they waited too"
+    if not reason:
+        reason = "no rank in the log is missing, which points to the network or a GPU"
+        if not is_size_stated:
+            reason = f"the late rank is above {world_size - 1}, if the job had more ranks than that"
     if ranks:
         message = f"{name_ranks(ranks)} kept the others waiting in {call}: {reason}."
         remedy = f"Look for a branch, a slow read or a lock that only {name_ranks(ranks)} met. "
@@ -46,6 +56,10 @@ def explain_timeouts(events: list[Event], world_size: int) -> Finding:
     return Finding("hang", sentence(message), ranks, None, remedy, excerpt, basis="timeout")
 
 
+def _call(event: Event) -> tuple[str, str | None] | None:
+    return (event.fields["seq"], event.fields.get("group_rank")) if "seq" in event.fields else None
+
+
 def _group(event: Event, status: Event | None) -> str:
     """Return a name that every member gives its group, or nothing if there is none."""
     label = event.fields.get("group") or (status.fields.get("group") if status else None)
@@ -54,7 +68,7 @@ def _group(event: Event, status: Event | None) -> str:
     return "default" if event.fields.get("group_rank", str(event.rank)) == str(event.rank) else ""
 
 
-def _mismatch(members: dict[int, Event]) -> Finding | None:
+def _mismatch(members: dict[int, Event], stacks: dict[int | None, list[Frame]]) -> Finding | None:
     calls: dict[str, dict[int, str]] = defaultdict(dict)
     for rank, event in members.items():
         op, size = event.fields["op"], event.fields.get("size")
@@ -69,8 +83,9 @@ def _mismatch(members: dict[int, Event]) -> Finding | None:
             told = "; ".join(f"{name_ranks(side)} called {by_rank[side[0]]}" for side in sides)
             excerpt = "\n".join(members[side[0]].text for side in sides)
             message = f"The ranks disagree in collective {number}: {told}."
+            where = user_frame(stacks.get(odd[0], [])) if odd else None
             return Finding(
-                "collective_mismatch", message, odd, None, SAME_CALLS, excerpt, basis="timeout"
+                "collective_mismatch", message, odd, where, SAME_CALLS, excerpt, basis="timeout"
             )
     return None
 
@@ -100,9 +115,8 @@ def _late_ranks(
         return sorted(behind), f"the last that rank {behind[0]} issued was number {last}"
     silent = [rank for rank in range(world_size) if rank not in arrived]
     # The launcher may end a waiting rank before it reports, so only a few silent ones are evidence.
-    share = 1 if set(groups) <= {"default"} else 3
     is_placed = all(event.rank is not None for event in timeouts)
-    if silent and is_placed and (len(silent) == 1 or len(silent) * share < len(arrived)):
+    if silent and is_placed and (len(silent) == 1 or 3 * len(silent) <= len(arrived)):
         return silent, "every other rank reported that it was waiting"
     if silent or not is_placed:
         return [], "too few ranks reported to tell which one was late"
@@ -110,4 +124,4 @@ def _late_ranks(
     odd = minority(numbers) if numbers and len(groups) == 1 else []
     if odd and max(numbers[rank] for rank in odd) < max(numbers.values()):
         return odd, f"rank {odd[0]} never finished number {numbers[odd[0]]}, which others did"
-    return [], "no rank in the log is missing, which points to the network or a GPU"
+    return [], ""
