@@ -1,5 +1,6 @@
 """The example with a pretrained model, which is downloaded from the Hugging Face hub."""
 
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +15,8 @@ from support import leverbook, read_result
 def test_distilgpt2_is_measured_with_nothing_stated(tmp_path):
     script = jobs.example_workload("distilgpt2").with_name("train.py")
     flags = ["--padding", "longest", "--batch", "1", "--accumulate", "2"]
-    done = leverbook("run", "--out", tmp_path, "--steps", "5", "--", "python", script, *flags)
+    command = [sys.executable, script, *flags]
+    done = leverbook("run", "--out", tmp_path, "--steps", "5", "--", *command, timeout=1700)
     assert done.returncode == 0, done.stderr
     result = read_result(tmp_path)
     assert (result["samples_per_step"], result["timed_steps"]) == (2, 5)
