@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,10 +17,7 @@ STAND_INS = {
     "hydragnn/utils/datasets/adiosdataset.py": "class AdiosDataset: ...",
     "hydragnn/train/__init__.py": "from .train_validate_test import train_validate_test",
     "hydragnn/train/train_validate_test.py": "train_validate_test = move_batch_to_device = id",
-    "torch.py": """class Anything:
-    __getattr__ = __call__ = lambda self, *_: self
-__getattr__ = Anything()
-""",
+    "has_gpu.py": "import torch; torch.cuda.is_available = lambda: True",
     "gfm_mlip.json": '{"NeuralNetwork": {"Training": {}}}',
     "gfm_mlip_all_mpnn.py": """if __name__ == "__main__":
     import json, os, sys
@@ -45,7 +43,7 @@ for _ in range(0, int(flags["--num_structures"]), int(flags["--batch_size"])):
 }
 
 
-def run_recipe(tmp_path, name, profile):
+def run_recipe(tmp_path, name, profile, hook=None):
     example = tmp_path / "example"
     for path, text in STAND_INS.items():
         (example / path).parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +53,7 @@ def run_recipe(tmp_path, name, profile):
     workload = jobs.load_workload(RECIPE / name)
     workload = workload.changed(
         env={"PYTHONPATH": example},
+        hook=hook and example / hook,
         command=f"{workload.command} --example {example}",
         nodes=1,
         ranks_per_node=2,
@@ -80,8 +79,10 @@ def test_training_gets_its_data_its_flags_and_one_ranks_profile_block(tmp_path, 
     assert {"--multi", "--everyone", "--oversampling"} <= flags.keys()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 def test_inference_is_timed_from_its_log(tmp_path):
-    run = run_recipe(tmp_path, "infer.yaml", False)
+    run = run_recipe(tmp_path, "infer.yaml", False, hook="has_gpu.py")
     assert (run.failure, run.source, run.steps_done) == (None, "log", 40)
     assert run.foms["samples_per_s"] == pytest.approx(2 * 256 / run.foms["step_time_s"])
 
