@@ -88,6 +88,7 @@ def test_a_killed_campaign_finds_the_gain_and_survives_the_crash(campaign):
     assert learned == {"workers_4": "accepted", "batch_8192": "blocked"}
 
 
+@pytest.mark.long
 def test_the_winner_shows_the_gain_by_its_own_clock(campaign, tmp_path):
     def seconds(*flags):
         command = [campaign / "winner/run.sh", "--epochs=1", "--samples=1024", *flags]

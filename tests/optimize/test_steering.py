@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from leverbook import InputError
 from leverbook.files import shipped
 from leverbook.loop import Budget, Rule, allocator, reopen_campaign, result_fields, write_lessons
+from leverbook.loop.cost import forecast
 from leverbook.loop.history import History, Setup
 from leverbook.loop.ledger import Ledger
 from leverbook.loop.levers import Configuration, read_catalog
@@ -210,6 +211,7 @@ def test_the_forecast_bounds_the_runs_that_follow():
     assert "For 3 levers, expect 18 to 99 runs: 6 min to 33 min" in campaign.forecast()
     history, _ = run_campaign("abc", Executor(dict.fromkeys("abc", 1.03), spread=0.01))
     assert 18 <= len(history.runs) - 2 <= 99
+    assert forecast(history, 0).endswith("There is no further lever to begin.")
 
 
 class TestAnEditedScript:

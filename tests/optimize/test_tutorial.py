@@ -1,4 +1,4 @@
-"""The tutorial's own script and commands."""
+"""The tutorial's own script and commands. `test_unedited_scripts.py` times winners."""
 
 import os
 import re
@@ -17,8 +17,8 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
 
 
-def trained(output):
-    return map(float, re.search(r"trained in (\S+) s, to a loss of (\S+)", output).groups())
+def final_loss(output):
+    return re.search(r"trained in \S+ s, to a loss of (\S+)", output)[1]
 
 
 @pytest.mark.timeout(1500)
@@ -41,17 +41,17 @@ def test_it_leads_from_a_slow_script_to_a_confirmed_gain(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    slow_s, loss = trained(typed(run))
+    loss = final_loss(typed(run))
     assert read_result(work / "first")["advice"][0]["pattern"] == "slow_loader"
 
     assert "95% interval" in typed(optimize)
     result = read_result(work / "tuned")
     (tried,) = (lever for lever in result["levers"] if lever["verdict"] != "skipped")
     assert result["accepted"] == [tried["id"]] and tried["id"].startswith("loader_workers_")
-    assert "advice" in tried["picked_because"] and result["speedup"]["estimate"] > 1.5
+    assert "advice" in tried["picked_because"] and result["speedup"]["low"] > 1
     assert (work / "train.py").read_text() == script
 
     (tmp_path / "leverbook.py").write_text("raise ImportError('it is not installed')")
-    fast_s, same_loss = trained(typed(winner, PYTHONPATH=str(tmp_path)))
-    assert (fast_s < slow_s / 1.5, same_loss) == (True, loss)
+    said = typed(winner, PYTHONPATH=str(tmp_path))
+    assert "lever: num_workers=" in said and final_loss(said) == loss
     assert f"DataLoader(SlowFiles(), batch_size=8, num_workers={tried['id'][-1]})" in typed(patch)

@@ -106,9 +106,9 @@ def patch(edits: Iterable[Edit], folder: Path) -> str:
         for start, end, text in sorted(splices, reverse=True):
             new = new[:start] + text.encode() + new[end:]
         name = os.path.relpath(file, folder)
-        sides = (re.findall(r"[^\n]*\n|[^\n]+", data.decode()) for data in (old, new))
+        before, after = (re.findall(r"[^\n]*\n|[^\n]+", data.decode()) for data in (old, new))
         # The tab ends a name that has spaces in it.
-        for line in difflib.unified_diff(*sides, f"a/{name}\t", f"b/{name}\t"):
+        for line in difflib.unified_diff(before, after, f"a/{name}\t", f"b/{name}\t"):
             diff.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
     return "".join(diff)
 
@@ -182,7 +182,7 @@ class _Source:
         for keyword in call.keywords:
             if keyword.arg == name:
                 return replace(edit, splice=(*self._span(keyword.value), value))
-        arguments = [*call.args, *call.keywords]
+        arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
         # A DataLoader's sixth positional argument is its workers.
         is_hidden = len(call.args) > 5 or any(
             isinstance(one, ast.Starred | ast.GeneratorExp) or getattr(one, "arg", "") is None

@@ -49,8 +49,8 @@ def read_measurement(
         unknown |= dict.fromkeys(_RATES, f"It is no measurement. {witness.disagreement}")
     head_start, prefetched = prefetch_bias(run)
     for name in _RATES:
-        if foms.get(name):
-            foms[name] *= 1 / head_start if name == "samples_per_s" else head_start
+        if figure := foms.get(name):
+            foms[name] = figure / head_start if name == "samples_per_s" else figure * head_start
     # Where nothing counts the samples, the loader shows whether a step shrank.
     drawn = _samples_drawn(run)
     samples_per_step = run.samples_per_step or drawn
@@ -70,7 +70,7 @@ def read_measurement(
         not_in_effect=_not_in_effect(run, configuration, env, said),
         facts=_facts(run),
         hook_changes=_hook_changes(said)[:MAX_HOOK_CHANGES],
-        consumed_per_s=witness and witness.samples_per_s / head_start,
+        consumed_per_s=witness.samples_per_s / head_start if witness else None,
         tokens_per_s=(tokens := foms.get("tokens_per_s")) and tokens / head_start,
         counts_own_unit=bool(witness and witness.is_stated_count),
         step_rule=run.step_rule,

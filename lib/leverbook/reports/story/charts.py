@@ -201,7 +201,10 @@ def search_chart(history: History) -> Any:
             "level": run.speedup or 0.95 * lowest,
             "result": run.problem or format_ratio(run.speedup or 1),
             "run": "timed" if run.speedup else "out of memory" if run.out_of_memory else "failed",
-            **{f"value{n}": run.settings.get(d.name) for n, d in enumerate(history.setup.search)},
+            **{
+                f"value{n}": run.settings.get(dimension.name) or "none"
+                for n, dimension in enumerate(history.setup.search)
+            },
         }
         for run in runs
     )
@@ -209,7 +212,8 @@ def search_chart(history: History) -> Any:
     colours, shapes = zip(*map(_SCREENED.__getitem__, kinds), strict=True)
     columns, panels = min(len(history.setup.search), 3), []
     for number, dimension in enumerate(history.setup.search):
-        order = [value for value in dimension.values if value in set(table[f"value{number}"])]
+        tried = set(table[f"value{number}"])
+        order = [label for value in dimension.values if (label := value or "none") in tried]
         axis = alt.Axis(labelAngle=0, labelOverlap=True)
         panel = alt.Chart(table).mark_point(filled=True, size=70, opacity=0.8)
         panels.append(
