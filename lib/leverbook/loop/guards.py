@@ -32,6 +32,8 @@ class LossCheck:
             return "Loss was not checked: the runs have none to compare."
         if self.excess is None:
             return "Loss stopped being a finite number."
+        if abs(self.excess) < 0.0005:
+            return "Loss at equal samples seen is the same."
         ending = {
             "held": ".",
             "unclear": ", which is over the tolerance but within its noise.",

@@ -145,7 +145,7 @@ class Analysis:
             for kind, share in self.shares().items()
             if share >= 0.005
         ]
-        found = f"Of the time, the job loses {', '.join(claims)}." if claims else None
+        found = f"The job loses time: {', and '.join(claims)}." if claims else None
         if not (found or self.has_trace):
             found = "The run gave no PyTorch trace, so nothing points at any lever."
         return self.problem or found or "The profile shows no time that could be won back."

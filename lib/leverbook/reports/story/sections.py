@@ -106,7 +106,7 @@ def show_verdict(
         answer = f"{step.lever.id}: {words}"
         points = [("Job:", _job(history)), ("Change:", f"`{step.lever.change}`")]
         points += [("Result:", outcome.reason)]
-        points += [("Loss:", str(outcome.loss))] if outcome.decision else []
+        points += [("Check:", str(outcome.loss))] if outcome.decision else []
         headline(answer, points, "good" if step.is_accepted else _TONES.get(verdict, "neutral"))
         estimate = outcome.decision and outcome.decision.estimate
         tiles(
@@ -192,7 +192,7 @@ def show_iterations(history: History, levers: pd.DataFrame, folder: Path) -> Non
         points = [("Change:", f"`{step.lever.change}`"), ("Why:", step.pick.reason)]
         points += [("Result:", row.reason)]
         if step.outcome and step.is_accepted and after:
-            points += [("Loss:", str(step.outcome.loss)), ("Afterwards:", str(after))]
+            points += [("Check:", str(step.outcome.loss)), ("Afterwards:", str(after))]
         title = f"{step.number}. {step.lever.id}: {row.verdict}"
         headline(title, points, _TONES.get(row.verdict, "neutral"))
         if links := iteration_links(history, step, folder):

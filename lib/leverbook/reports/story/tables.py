@@ -42,6 +42,7 @@ def ranking_table(ranking: list[Candidate]) -> pd.DataFrame:
 def pair_table(trial: Trial) -> pd.DataFrame:
     """Return a row for each pair of a trial, void ones included."""
     metric, rows = trial.rule.metric, []
+    is_large = max(trial.gains, default=1) >= 1.5
     for number, pair in enumerate(trial.pairs, 1):
         before, after = pair.control.speed(metric), pair.candidate.speed(metric)
         note = pair.void and f"Void. {pair.void.reason}"
@@ -50,7 +51,7 @@ def pair_table(trial: Trial) -> pd.DataFrame:
                 "Pair": number,
                 "Without": before and pair.control.foms[metric],
                 "With": after and pair.candidate.foms[metric],
-                "Speed": (gain := pair.gain(metric)) and format_ratio(gain),
+                "Speed": (gain := pair.gain(metric)) and format_ratio(gain, is_large),
                 "Nodes": ", ".join(dict.fromkeys(pair.control.hosts + pair.candidate.hosts)),
                 "Note": note or pair.candidate.crash or " ".join(pair.candidate.not_in_effect),
             }
