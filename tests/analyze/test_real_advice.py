@@ -85,7 +85,9 @@ def test_expert_traffic_that_compute_hides_gets_next_to_no_saving(data):
     ("name", "title", "late_ranks"),
     [
         ("last_stage_too_long", "Rebalance the pipeline's stages", range(6, 8)),
-        ("one_slow_worker", "Stop rank 0 from holding up the others", [0]),
+        pytest.param(
+            "one_slow_worker", "Stop rank 0 from holding up the others", [0], marks=pytest.mark.long
+        ),
         pytest.param(
             "uneven_sequences",
             "Even out the ranks' work, and rebalance the stages",

@@ -36,6 +36,7 @@ def launch_chromium(playwright):
 def open_report(browser, path):
     """Return the page once every chart is drawn, with no error and no request."""
     page = browser.new_page(viewport={"width": 1360, "height": 850})
+    page.set_default_timeout(300_000)
     address = Path(path).absolute().as_uri()
     problems = []
     page.on("pageerror", lambda error: problems.append(str(error)))

@@ -26,7 +26,7 @@ class Inputs:
 
     @property
     def hosts(self) -> dict[int, str] | None:
-        ranks = self.run and self.run.ranks
+        ranks = self.run.ranks if self.run else None
         return None if ranks is None else dict(zip(ranks["rank"], ranks["host"], strict=True))
 
     @property

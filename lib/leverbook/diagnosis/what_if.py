@@ -117,7 +117,7 @@ class WhatIf:
         A question about something that the job does not have is left out.
         """
         savings = {
-            question: float(max(0, *map(np.mean, self.savings_ms(edit))))
+            question: max(0.0, *(float(steps.mean()) for steps in self.savings_ms(edit)))
             for question, edit in questions.items()
             if edit
         }

@@ -67,12 +67,8 @@ def idle(
     subject = "The GPU sits idle while the host runs" if has_gpu else "The loop spends time in"
     return (
         f"{subject} code outside any op{place}.",
-        "Move logging, checkpoints and per-step Python off the hot path. "
-        + (
-            "Recording Python stacks inflates this share, so confirm it with with_stack=False."
-            if frame
-            else "Record again with with_stack=True to see the line."
-        ),
+        "Move logging, checkpoints and other Python work off the step."
+        + " Record again with with_stack=True to see the line." * (not frame),
     )
 
 

@@ -57,8 +57,8 @@ def beyond_roofline(
     kinds: dict[tuple[Any, ...], int] = {}
     kind_of = np.array([kinds.setdefault((x.name, x.arguments), len(kinds)) for x in events.labels])
     kind, related = kind_of[events.label[calls]], related_labels(events, calls, families)
-    for at, labels in zip(np.searchsorted(calls, list(related)), related.values(), strict=True):
-        kind[at] = kinds.setdefault((kind[at], labels), len(kinds))
+    for at, numbers in zip(np.searchsorted(calls, list(related)), related.values(), strict=True):
+        kind[at] = kinds.setdefault((kind[at], numbers), len(kinds))
     copying = op_of[np.setdiff1d(gpu, compute)]
     copies = set(kind_of[events.label[copying[copying >= 0]]].tolist())
     counts, count = np.bincount(kind), len(events.labels)

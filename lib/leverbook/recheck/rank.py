@@ -24,7 +24,7 @@ _LOADER = (
     "|(?i:^(data[-_ ]?load(|er|ing)|(get|load|next|fetch)[-_ ]?(batch|data)|batch-generator)$)"
 )
 _COMM = (
-    "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|dpsk::ep::|msccl|(nv|roc)shmem|quickreduce"
+    "nccl|rccl|cross_device_reduce|multimem_all_|deep_ep|msccl|(nv|roc)shmem|quickreduce"
     "|mori::|symmetric_memory::barrier|userbuffers|int(er|ra)node::|internode_ll::|hybrid_ep"
     r"|^(?!triton_)([^<(]|\(anonymous namespace\))*(?<!warp)(?<!block)(?<!sm)"
     "(all_?(reduce|gather|to_?all)|reduce_?scatter)"

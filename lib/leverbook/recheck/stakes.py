@@ -78,5 +78,5 @@ def total_ms(stake: Mapping[str, Any], parts: StakeParts, waiting: Spans) -> flo
     """Return the union of the parts within the window, for one step."""
     layers = parts.layers | ({"straggler": waiting} if "straggler" in stake["kinds"] else {})
     sweep = Sweep({"window": parts.window, **layers})
-    covered = np.any([np.zeros_like(sweep.open["window"]), *map(sweep.open.get, layers)], axis=0)
+    covered = np.any([sweep.open[name] for name in layers], axis=0)
     return sweep.total(covered & sweep.open["window"]) / stake["steps"] / 1e6

@@ -41,10 +41,10 @@ def rederive(basis: Mapping[str, Any], executor: Executor | None = None) -> Rede
     subject["stakes"] = basis.get("stakes", {})
     task = partial(_recheck_file, by_file=by_file, basis=subject)
     ranks: dict[int, RankFigures] = {}
-    for figures in (executor or Executor()).map(task, list(by_file), "Rechecking"):
-        if isinstance(figures, InputError):
-            return Rederived(obstacle=f"A trace could not be read again: {figures}")
-        ranks |= figures
+    for of_file in (executor or Executor()).map(task, list(by_file), "Rechecking"):
+        if isinstance(of_file, InputError):
+            return Rederived(obstacle=f"A trace could not be read again: {of_file}")
+        ranks |= of_file
     waits, caused = find_waiting({rank: figures.collectives for rank, figures in ranks.items()})
     totals: dict[str, float] = {}
     stakes_ms, waiting = {}, {}

@@ -34,7 +34,6 @@ COMM_KERNELS = (
     *("nvshmem", "rocshmem", "symmetric_memory::barrier", "userbuffers"),
     *(
         "deep_ep",
-        "dpsk::ep::",
         "internode::",
         "internode_ll::",
         "intranode::",

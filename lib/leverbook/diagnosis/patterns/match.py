@@ -135,7 +135,8 @@ def costliest(rank: ReplayedRank, tasks: np.ndarray) -> str:
     op, shape = rows.groupby(["op", "shape"], sort=False)["ms"].sum().idxmax()
     if "Launch" in op or op.startswith("("):
         return f"`{short_kernel(rows['kernel'].iloc[0])}`"
-    return f"`{short_op(op)}`" + f" of {', '.join(shape.split(', ')[:3])}" * bool(shape)
+    sizes = ", ".join(dict.fromkeys(shape.split(", ")[:3]))
+    return f"`{short_op(op)}`" + f" of {sizes}" * bool(shape)
 
 
 def short_kernel(name: str) -> str:

@@ -71,7 +71,7 @@ def _remedy(rank: ReplayedRank, family: str, op: str) -> tuple[str, str | None, 
     if family == "attention":
         backend = "FLASH" if "cudnn" in op or "efficient" in op else "CUDNN"
         return (
-            "Try another back end of `scaled_dot_product_attention`, and a head size of 64 or 128.",
+            "Try another back end of `scaled_dot_product_attention`.",
             f"with torch.nn.attention.sdpa_kernel(SDPBackend.{backend}_ATTENTION): ...",
             ["cudnn_attention"] * (backend == "CUDNN"),
         )

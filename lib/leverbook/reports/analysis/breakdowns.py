@@ -8,7 +8,7 @@ from leverbook.reports.analysis.work_charts import bar_chart
 from leverbook.reports.display import say, show_chart, show_table
 from leverbook.traces import NO_LAUNCH, Recording, breakdown, kernel_table
 
-_TIMES = {"ms": "ms", "share": ("Share", ".1%")}
+_TIMES: dict[str, str | tuple[str, str]] = {"ms": "ms", "share": ("Share", ".1%")}
 
 
 def show_breakdowns(recording: Recording) -> dict[str, pd.DataFrame]:

@@ -33,10 +33,9 @@ def advice_html(entry: Entry, on_top: bool) -> str:
     parts.append(f"<div>{prose(entry['finding'])}</div>")
     if place := _place(entry):
         parts.append(f"<div><b>Where:</b> {prose(place)}</div>")
-    snippet = f" <code>{escape(entry['snippet'])}</code>" if entry["snippet"] else ""
-    parts.append(f"<div><b>Change:</b> {prose(entry['change'])}{snippet * on_top}</div>")
-    if entry["snippet"] and not on_top:
-        parts.append(f"<pre>{escape(entry['snippet'])}</pre>")
+    parts.append(f"<div><b>Change:</b> {prose(entry['change'])}</div>")
+    if snippet := escape(entry["snippet"] or ""):
+        parts.append(f"<div><code>{snippet}</code></div>" if on_top else f"<pre>{snippet}</pre>")
     return "".join(parts)
 
 
