@@ -89,9 +89,8 @@ def _rank_gpus(telemetry: Telemetry, run: Run) -> dict[int, Device]:
     cards = defaultdict(list)
     for gpu in telemetry.gpus:
         cards[gpu[0], telemetry.identities[gpu].pci].append(gpu)
-    ranks, hosts, joined = run.ranks, set(telemetry.hosts), {}
-    if "gpu_pci" not in ranks:
-        return {}
+    ranks, hosts = run.ranks, set(telemetry.hosts)
+    joined: dict[int, Device] = {}
     for (host, address), on_card in ranks.groupby(["host", "gpu_pci"]):
         if address and (gpus := cards.get((find_host(host, hosts) or "", address))):
             # Both number a card's partitions in order. If only some are in use, the first one,

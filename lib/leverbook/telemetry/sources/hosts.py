@@ -73,7 +73,7 @@ def _short_names(series: list[Series]) -> dict[str, str]:
     groups: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
     for s in series:
         groups[short_host(s.host)][s.host].append(s)
-    names = {}
+    names: dict[str, str] = {}
     for short, group in groups.items():
         distinct = [(a, b) for a, b in combinations(group, 2) if _differ(group[a], group[b])]
         parts = 1

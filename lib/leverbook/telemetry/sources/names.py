@@ -212,11 +212,11 @@ def named_series(
     if not (possible := possible & (np.abs(values) <= _ANY_NUMBER[1])).all():
         times_s, values = times_s[possible], values[possible]
     if name.bits:
-        values = values.astype(np.int64) & name.bits
+        values = (values.astype(np.int64) & name.bits).astype(float)
     if name.metric == "throttled":
         values = (values > 0).astype(float)
     if name.metric == "xid" and re.fullmatch("[0-9]{1,4}", code := labels.get("xid", "")):
-        values = (values > 0) * float(code)
+        values = np.where(values > 0, float(code), 0.0)
     identity, gpu = _identity(labels, name), first_label(labels, GPU_LABELS)
     if gpu and (instance := labels.get("GPU_I_ID") or identity.partition):
         gpu += f".{instance}"

@@ -37,7 +37,7 @@ _DESCRIPTIONS = {
 }
 # What a unit in a heading or a cell is worth, by the ending of our name for the metric. The SMI
 # tools' MB and GB are binary.
-_UNITS = {
+_UNITS: dict[str, Mapping[str, float]] = {
     "_bytes": {"b": 1, "kb": 2**10, "kib": 2**10, "mb": 2**20, "mib": 2**20}
     | {"gb": 2**30, "gib": 2**30},
     "_w": {"uw": 1e-6, "mw": 1e-3, "w": 1, "kw": 1e3},
