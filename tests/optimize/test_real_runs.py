@@ -145,7 +145,7 @@ def test_on_slurm_it_finds_its_job_again_and_keeps_each_iteration_on_one(tmp_pat
 
 
 def test_papermill_alone_advances_one_iteration_at_a_time(tmp_path):
-    for iterations in (1, 2):
+    for iterations, verdict in enumerate(("workers_8: accepted", "channels_112: rejected"), 1):
         notebook, out = ROOT / "notebooks" / "iter.ipynb", tmp_path / "campaign"
         command = [
             sys.executable,
@@ -159,7 +159,7 @@ def test_papermill_alone_advances_one_iteration_at_a_time(tmp_path):
         ]
         told = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         result = read_result(out)
-        assert result["summary"] in told and "accepted, until the final checks" in told
+        assert result["summary"] in told and verdict in told
         assert sum("iteration" in lever for lever in result["levers"]) == iterations
         assert (result["state"], result["accepted"]) == ("running", [])
 
