@@ -281,6 +281,11 @@ def test_submitit_names_its_logs_after_the_task(tmp_path):
     assert postmortem.explain(postmortem.read_evidence(tmp_path)).ranks == [3]
 
 
+def test_srun_cancelling_its_own_step_is_not_the_first_error(tmp_path):
+    ended = "srun: error: n1: task 0: Exited with exit code 1\n*** STEP 9.0 ON n1 CANCELLED AT 1\n"
+    assert "lost a peer" in explain(tmp_path, raised(0, LOST) + ended).message
+
+
 def test_a_failed_node_is_the_one_that_srun_names(tmp_path):
     text = TIME_LIMIT.replace("TIME LIMIT", "NODE FAILURE") + "srun: error: Node failure on n7\n"
     assert explain(tmp_path, text).suspect_hosts == ["n7"]

@@ -1,12 +1,14 @@
 """One `leverbook run` of real gloo ranks, of which one goes wrong."""
 
+import os
+import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 
 from leverbook.onnode.tasks import free_port
-from support import leverbook, read_result
+from support import LEVERBOOK, leverbook, read_result
 from support.cluster import running_cluster
 
 pytestmark = [
@@ -79,16 +81,18 @@ CAUSES = {
     "times_out": "hang",
     "holds_gil": "hang",
 }
+SRUN = ["srun", "--nodes=3", "--label", "--kill-on-bad-exit=1", sys.executable]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
 
-def assert_explained(folder, launcher, fault, world=3, env=None):
+def assert_explained(folder, launcher, fault, world=3, env=None, allocation=()):
     (folder / "train.py").write_text(SCRIPT)
     port = str(free_port())
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PET_MASTER_PORT": port} | (env or {})
     flags = ["--stall-time", "15s"] if fault in ("spins", "holds_gil") else []
     command = [*launcher, "train.py", fault, world]
-    done = leverbook("run", "--out", "out", *flags, "--", *command, cwd=folder, env=env)
+    words = [*allocation, *LEVERBOOK, "run", "--out", "out", *flags, "--", *map(str, command)]
+    done = subprocess.run(words, cwd=folder, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     result = read_result(folder / "out")
     assert (result["cause"], result["culprit_ranks"]) == (CAUSES[fault], [1]), result["summary"]
@@ -144,6 +148,12 @@ def cluster():
 
 @pytest.mark.parametrize("fault", only("larger"))
 def test_under_slurm(tmp_path, cluster, fault):
-    srun = ["srun", "--nodes=3", "--label", "--kill-on-bad-exit=1", sys.executable]
-    result = assert_explained(tmp_path, srun, fault, env=cluster.env)
+    result = assert_explained(tmp_path, SRUN, fault, env=cluster.env)
+    assert result["culprit_hosts"] == {"1": "node02"}
+
+
+@pytest.mark.long
+def test_inside_an_allocation(tmp_path, cluster):
+    salloc = [str(cluster.folder / "bin/salloc"), "--nodes=3"]
+    result = assert_explained(tmp_path, SRUN, "spins", env=cluster.env, allocation=salloc)
     assert result["culprit_hosts"] == {"1": "node02"}

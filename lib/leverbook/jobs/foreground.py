@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import shutil
@@ -16,7 +17,7 @@ from typing import Any, Literal
 from leverbook.environment import users_environment
 from leverbook.errors import InputError
 from leverbook.files import PathLike, write_json
-from leverbook.jobs import hang_watch
+from leverbook.jobs import hang_watch, slurm
 from leverbook.jobs.allocation import Tell, quiet
 from leverbook.jobs.bare_command import save_workload, workload_from_command
 from leverbook.jobs.child import Child
@@ -30,6 +31,7 @@ from leverbook.jobs.site import Site
 from leverbook.jobs.slurm import JobStatus
 from leverbook.jobs.supervisors import Supervisors, nodes_to_watch
 from leverbook.jobs.workload import ProfilerSettings, Workload
+from leverbook.onnode.dumps import TERMINATION_SECONDS
 from leverbook.onnode.job_environment import run_variables, share_variables, with_code
 from leverbook.onnode.rank import OUTPUT_LOG, command_line
 from leverbook.onnode.records import note, public_values
@@ -191,6 +193,7 @@ def _follow(
             )
             ending = "stalled"
             supervisors.ask("dump")
+            _terminate_remote_ranks(child, folder)
             child.end()
         elif len(child.signals) > 1:
             child.end()
@@ -203,6 +206,17 @@ def _follow(
     if ending != "exited":
         supervisors.ask("kill")
     return ending, quiet_s
+
+
+def _terminate_remote_ranks(child: Child, folder: Path) -> None:
+    """An srun that made its own job has no supervisors, but its ranks also dump at a SIGTERM."""
+    if "SLURM_JOB_ID" in os.environ:
+        return
+    ranks = (json.loads(path.read_bytes()) for path in folder.glob("dumps/process-rank-*.json"))
+    steps = {rank["slurm_step"] for rank in ranks if "slurm_step" in rank}
+    if [step for step in steps if slurm.terminate_step(step)]:
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(2 * TERMINATION_SECONDS)
 
 
 def _state_after_signal(run: Run) -> str:

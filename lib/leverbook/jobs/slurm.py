@@ -114,6 +114,11 @@ def cancel(name: str, cluster: str | None = None) -> bool:
     return _call(["scancel", f"--name={name}", *where]).returncode == 0
 
 
+def terminate_step(step_id: str) -> bool:
+    """Send SIGTERM to the tasks of a step. srun would send SIGKILL, were it terminated itself."""
+    return _call(["scancel", "--signal=TERM", step_id]).returncode == 0
+
+
 def nodes(cluster: str | None = None) -> list[Node]:
     """Return each node once for each partition that it is in."""
     where = [f"--clusters={cluster}"] if cluster else []

@@ -125,6 +125,8 @@ class FlightRecorder:
             "host": host_name(),
             "pid": self.pid,
         }
+        if "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" in os.environ:
+            self.process["slurm_step"] = "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format(**os.environ)
         self._lock = threading.Lock()
         self._has_ended = False
 

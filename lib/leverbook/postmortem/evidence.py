@@ -7,7 +7,6 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -264,13 +263,15 @@ class _Sorter:
                     rank = _rank_in_name(path, is_marked=_rank_in_name(path) == stack.pid)
                 if rank is not None:
                     evidence.stacks.setdefault(rank, tuple(stack.frames))
+        # After a stall, a rank that exits was told to, and its stack shows where it was stuck.
+        failure = evidence.run and evidence.run.failure
+        has_stalled = bool(failure and failure.cause == "stalled")
         for rank, dump in evidence.dumps.items():
             # An exception says more than the stack that a rank had just before or after it.
             if dump.stack and (dump.process.reason == "raised" or rank not in evidence.stacks):
                 evidence.stacks[rank] = dump.stack
-            elif dump.process.reason == "exited":
-                with suppress(KeyError):
-                    del evidence.stacks[rank]
+            elif dump.process.reason == "exited" and not has_stalled:
+                evidence.stacks.pop(rank, None)
         if self._stack_files and not (evidence.stacks or evidence.run):
             raise InputError(
                 f"{self._stack_files[0][0]}: names no rank; end its name with one, as in stack_3."

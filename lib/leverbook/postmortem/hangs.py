@@ -126,6 +126,8 @@ def _follow_waits(waits: Waits, stacks: Mapping[int, Stack]) -> Hang | None:
     unsure = [r for r in ranks if r not in stacks and waits.dumps[r].has_unrecorded_calls]
     if unsure and len(ranks) > 1:
         return _undecided(waits, calls[0], ranks, "may be waiting in a send or a receive")
+    if not ranks and (stuck := _entered_by_all(waits)):
+        return _never_ended(waits, *stuck)
     if not ranks and dumpless:
         if not _is_scattered(waits.missing, waits.world_size):
             return _undecided(waits, calls[0], dumpless, "left no dump, and may be waiting too")
@@ -136,6 +138,34 @@ def _follow_waits(waits: Waits, stacks: Mapping[int, Stack]) -> Hang | None:
         return _deadlock(waits, stacks, calls[0])
     call = next((needs[rank] for rank in ranks if rank in needs), calls[0])
     return _blame(waits, stacks, ranks, call, failed)
+
+
+def _entered_by_all(waits: Waits) -> tuple[Call, list[int]] | None:
+    """Return a call that is the next for all its ranks, and so waits for none; and those ranks."""
+    heads = {rank: calls[0] for rank, calls in waits.pending.items()}
+    counts = Counter(call[:2] for call in heads.values())
+    for rank, call in heads.items():
+        if not waits.knows_members(call.group) or waits.stale:
+            continue
+        if call.number is not None and counts[call[:2]] == len(waits.members(call.group)):
+            return call, list(waits.members(call.group))
+        for peer in waits.awaited(call) if call.number is None else []:
+            other = heads.get(peer)
+            is_paired = other and other[:2] == call[:2] and waits.awaited(other) == [rank]
+            if other and is_paired and other.op.name[:4] != call.op.name[:4]:
+                return call, [rank, peer]
+    return None
+
+
+def _never_ended(waits: Waits, call: Call, ranks: list[int]) -> Hang:
+    message = (
+        f"{sentence(name_ranks(ranks))} entered {describe(call, waits)}, and it never ended. "
+        "No rank was late for it, which points to one of their GPUs or the network between them."
+    )
+    remedy = "Run again with NCCL_DEBUG=WARN, and test the nodes: leverbook fingerprint --health."
+    if call.number is None:
+        remedy = f"Check that the send and the receive have one size. {remedy}"
+    return Hang(Finding("hang", message, [], None, remedy, basis="dumps"), call)
 
 
 def _is_scattered(missing: list[int], world_size: int) -> bool:
@@ -167,6 +197,7 @@ def _blame(
 ) -> Hang:
     first = next((rank for rank in ranks if rank in waits.awaited(call)), ranks[0])
     dump, waiting = waits.dumps.get(first), _waiting_in(waits, call)
+    waiting = sorted(set(waiting) - set(ranks)) or waiting
     where = user_frame(stacks.get(first, ()))
     who = (
         name_ranks(ranks)
@@ -181,7 +212,7 @@ def _blame(
         remedy = (
             f"Look for a GPU error in the log of {name_ranks(failed)}, and in the node's dmesg."
         )
-    elif dump and dump.process.reason == "exited":
+    elif dump and dump.process.reason == "exited" and first not in stacks:
         message += " It had already ended, having made fewer calls than the others."
         remedy = (
             "Give every rank the same number of batches, and put no collective or backward pass "
@@ -202,7 +233,7 @@ def _blame(
         message += f" It fell out of step at {describe(skipped, waits)}, which it did not call."
         where = where or skipped.op.where
     if others := len(set(waits.pending) - {*waiting, *ranks}):
-        message += f" {others:,} more waited in other calls as a result."
+        message += f" As a result, {others:,} more waited in other calls."
     where = where or call.op.where
     return Hang(Finding("hang", message, ranks, where, remedy, basis="dumps"), call)
 
@@ -226,15 +257,7 @@ def _deadlock(waits: Waits, stacks: Mapping[int, Stack], call: Call) -> Hang:
     if not any(map(waits.awaited, heads.values())):
         if lagging := [rank for rank in waits.stale if rank not in waits.pending]:
             return _blame(waits, stacks, lagging, call, lagging)
-        message = (
-            f"{sentence(name_ranks(_waiting_in(waits, call)))} entered {describe(call, waits)} "
-            "with the same arguments, and it never ended. No rank in the dumps is late, which "
-            "points to the network or a GPU."
-        )
-        remedy = (
-            "Run again with NCCL_DEBUG=WARN, and test the nodes: leverbook fingerprint --health."
-        )
-        return Hang(Finding("hang", message, [], None, remedy, basis="dumps"), call)
+        return _never_ended(waits, call, _waiting_in(waits, call))
     odd = odd_by_habit(waits, heads)
     told = []
     for place, _ in places.most_common(4):

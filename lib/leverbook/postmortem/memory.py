@@ -18,7 +18,9 @@ from leverbook.postmortem.savings import savings
 from leverbook.postmortem.snapshots import Block, GpuHistory
 from leverbook.runs import Frame, user_frame
 
-EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (PYTORCH_HIP_ALLOC_CONF on ROCm)"
+EXPANDABLE = (
+    "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` (`PYTORCH_HIP_ALLOC_CONF` on ROCm)"
+)
 
 
 def size_text(size: float) -> str:

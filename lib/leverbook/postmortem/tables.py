@@ -12,7 +12,15 @@ from leverbook.postmortem.hangs import Hang, describe
 from leverbook.postmortem.waits import Waits
 from leverbook.runs import Finding, rank_list, user_frame
 
-STATES = ["finished", "waiting", "other call", "never arrived", "no dump", "not recorded"]
+STATES = [
+    "finished",
+    "waiting",
+    "other call",
+    "never ended here",
+    "never arrived",
+    "no dump",
+    "not recorded",
+]
 _LOGGED = {
     "echo": "lost a peer",
     "timeout": "timed out",
@@ -27,6 +35,8 @@ _LOGGED = {
     "host_out_of_memory": "out of host memory",
     "oom_kill": "out of host memory",
 }
+# SLURM writes these into the output of whichever task comes first.
+_OF_THE_JOB = ("cancelled", "time_limit", "preempted", "node_failure", "oom_kill")
 _NOT_SHOWN = ("world_size", "closing", "torchrun", "status", "launcher", "spawned_error")
 
 
@@ -64,6 +74,8 @@ def _cell(waits: Waits, rank: int, stuck: Call, number: int, is_odd: bool) -> tu
         return "never arrived" if is_due else "finished" if is_past else "not recorded", ""
     if is_odd and number == stuck.number:
         return "other call", call.op.signature
+    if call in waits.stale.get(rank, []):
+        return "never ended here", call.op.signature
     is_waiting = not call.is_finished or call in waits.pending.get(rank, [])
     return "waiting" if is_waiting else "finished", call.op.signature
 
@@ -80,7 +92,7 @@ def rank_table(evidence: Evidence, waits: Waits, finding: Finding) -> pd.DataFra
             if rank in evidence.stacks:
                 state = state.removesuffix(f" at {user_frame(evidence.stacks[rank])}")
         elif rank in waits.dumps and waits.dumps[rank].process.reason == "exited":
-            state = "had ended"
+            state = state if rank in evidence.stacks else "had ended"
         where = user_frame(evidence.stacks.get(rank, ()))
         rows.append((rank, rank in finding.ranks, hosts.get(rank), state, where and str(where)))
     table = pd.DataFrame(rows, columns=["rank", "is_culprit", "host", "state", "where"])
@@ -94,10 +106,11 @@ def log_table(evidence: Evidence) -> pd.DataFrame:
         if event.kind not in _NOT_SHOWN:
             is_echo = event.kind in ("echo", "timeout")
             alike[event.kind, "" if is_echo else event.text].append(event)
+    is_single = len(evidence.logs.tails) == 1
     rows = [
         (
-            f"{events[0].log.name}:{events[0].line}",
-            rank_list(event.rank for event in events if event.rank is not None),
+            events[0].line if is_single else f"{events[0].log.name}:{events[0].line}",
+            rank_list(e.rank for e in events if e.rank is not None and kind not in _OF_THE_JOB),
             _LOGGED.get(kind, kind.replace("_", " ")),
             events[0].text.strip(),
         )

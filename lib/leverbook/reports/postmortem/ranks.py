@@ -20,9 +20,8 @@ def call_chart(grid: pd.DataFrame) -> Any:
         return None
     from leverbook.reports.charts import BAD, MUTED, PALETTE, alt
 
-    colours = dict(
-        zip(STATES, [MUTED, PALETTE[0], PALETTE[1], BAD, "#1c2530", "#eef1f4"], strict=True)
-    )
+    shades = [MUTED, PALETTE[0], PALETTE[1], "#eba39e", BAD, "#1c2530", "#eef1f4"]
+    colours = dict(zip(STATES, shades, strict=True))
     shown = [state for state in STATES if state in set(grid["state"])]
     rows = list(dict.fromkeys(grid["ranks"]))[:MAX_GRID_ROWS]
     scale = alt.Scale(domain=shown, range=[colours[state] for state in shown])

@@ -401,7 +401,8 @@ class _Logs:
 
     def scheduler(self) -> Finding | None:
         for kind in _STOPS:
-            if events := self.of(kind):
+            # srun cancels a step itself, once one of its tasks has failed.
+            if (events := self.of(kind)) and not (kind == "cancelled" and self.exits):
                 return stopped_by_scheduler(kind, events[0].text)
         return None
 
