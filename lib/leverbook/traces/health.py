@@ -15,6 +15,7 @@ from leverbook.traces.steps import stale_events, step_warnings
 
 # With more than this share of the GPU's events lost, idle time means nothing.
 MAX_LOST_SHARE = 0.05
+OTHER_ACCELERATOR = "the work ran on an accelerator other than an AMD or NVIDIA GPU"
 RECORD_AGAIN = (
     "Record again with both ProfilerActivity.CPU and CUDA, a warm-up step before the active ones "
     "and torch.cuda.synchronize() before the profiler stops; on ROCm 7.0, upgrade first."
@@ -88,6 +89,8 @@ def check_health(
     if damage["unreadable"] > MAX_LOST_SHARE * event_count:
         reason = f"{damage['unreadable']:,} of its events were unreadable"
     remedy = COPY_AGAIN if is_cut or damage["unreadable"] else RECORD_AGAIN
+    if reason == OTHER_ACCELERATOR:
+        remedy = "Only the host's ops are shown; use the vendor's profiler for the device."
     if not reason and (reason := _stalls(trace, warnings)):
         remedy = RECORD_ALONE
     if reason:
@@ -108,7 +111,7 @@ def _without_gpu(
     if launches := int(named(trace.calls, KERNEL_LAUNCH).sum()):
         return f"{launches:,} kernels were launched and none was recorded"
     if any(name.startswith(("mtia", "xpu", "hpu", "privateuse")) for name in other_categories):
-        return "the work ran on an accelerator other than an AMD or NVIDIA GPU"
+        return OTHER_ACCELERATOR
     # Kineto writes a thread at a time, and the GPU's events last.
     return "the file is cut off before any GPU events and some of the host's" if is_cut else None
 
