@@ -104,7 +104,7 @@ def plan(home):
 def postmortem(home):
     error = f'  File "train.py", line 3, in <module>\nValueError: cannot open {URL}\n'
     (home / "slurm-1.out").write_text(f"Traceback (most recent call last):\n{error}")
-    return Case({"path": str(home / "slurm-1.out")})
+    return Case({"path": str(home / "slurm-1.out")}, exit_code=1)
 
 
 def run(home):

@@ -15,7 +15,7 @@ import msgspec
 from leverbook.errors import InputError
 from leverbook.files import PathLike, read_text
 from leverbook.postmortem.flight_recorder import Dump, Process, is_dump, read_dump
-from leverbook.postmortem.loading import GZIP_ERRORS, damaged, is_pickle, load_plain
+from leverbook.postmortem.loading import damaged, is_pickle, load_plain
 from leverbook.postmortem.memory import Memory
 from leverbook.postmortem.snapshots import is_snapshot, read_snapshot
 from leverbook.postmortem.stacks import MAX_STACK_FILE_BYTES, STACK_HEAD, Stack, read_stacks
@@ -29,6 +29,7 @@ from leverbook.runs import (
     read_run,
     scan_logs,
 )
+from leverbook.text.gunzip import GZIP_ERRORS
 
 MAX_FILES = 50_000
 MAX_NAMED_FILES = 20

@@ -16,16 +16,15 @@ from typing import Any, NoReturn
 
 import msgspec
 import psutil
-from isal import isal_zlib
 
 from leverbook.errors import InputError
 from leverbook.runs import Frame, read_pieces
+from leverbook.text.gunzip import GZIP_ERRORS
 
 MAX_DUMP_BYTES = 2 * 2**30
 # What loading may allocate for each byte of the file. Real snapshots take 5 to 15.
 MAX_MEMORY_RATIO = 60
 MAX_FRAMES = 300
-GZIP_ERRORS: tuple[type[Exception], ...] = (EOFError, isal_zlib.error)  # type: ignore[assignment]
 _SPARE_BYTES = 2**28
 _PICKLE_MARKS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 

@@ -15,7 +15,7 @@ _ROOTED = re.compile(r"(broadcast|reduce|gather|scatter)(_oop)?$")
 
 def _tell_groups_apart(dumps: dict[int, Dump]) -> dict[int, Dump]:
     """`split_group` gives all its parts one name, so add each part's first rank to it."""
-    firsts = defaultdict(set)
+    firsts: dict[str, set[int]] = defaultdict(set)
     for dump in dumps.values():
         for name, ranks in dump.members.items():
             firsts[name].update(ranks[:1])

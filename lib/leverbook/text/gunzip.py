@@ -9,6 +9,8 @@ from isal import isal_zlib
 from leverbook.errors import InputError
 
 GZIP_MARK = b"\x1f\x8b"
+# What `inflate` raises for a file that is cut off, and for one that is damaged.
+GZIP_ERRORS: tuple[type[Exception], ...] = (EOFError, isal_zlib.error)  # type: ignore[assignment]
 # Real traces and logs shrink 10 to 40 times. The ratio is judged once this much has come out.
 MAX_GZIP_RATIO = 200
 GZIP_RATIO_FROM_BYTES = 256 * 2**20

@@ -122,7 +122,7 @@ def hosts_of_ranks(scan: LogScan) -> dict[int, str]:
 
 def _task_exits(scan: LogScan) -> list[Event]:
     """Turn each of srun's reports into an exit for every task in it."""
-    exits = []
+    exits: list[Event] = []
     for event in (event for event in scan.events if event.kind == "task_exit"):
         how = event.fields.get("how", "").replace(" (core dumped)", "")
         code = re.fullmatch(r"Exited with exit code (\d{1,3})", how)

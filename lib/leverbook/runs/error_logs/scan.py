@@ -11,12 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from isal import isal_zlib
-
 from leverbook.errors import InputError
 from leverbook.runs.error_logs import patterns
 from leverbook.runs.finding import Frame
-from leverbook.text.gunzip import GZIP_MARK, inflate
+from leverbook.text.gunzip import GZIP_ERRORS, GZIP_MARK, inflate
 
 PIECE_BYTES = 1 << 21
 MAX_LINE_CHARS = 4000
@@ -27,6 +25,7 @@ MAX_EVENTS = 200_000
 VICTIM_KINDS = ("echo", "timeout", "absent")
 # After a line of interest, this many are read one by one.
 _NEARBY_LINES = 40
+_UNREADABLE: tuple[type[Exception], ...] = (OSError, UnicodeError, InputError, *GZIP_ERRORS)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = r"(?:\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]*\]? )?"
 _PREFIX = re.compile(
@@ -91,7 +90,7 @@ def scan_logs(paths: Sequence[Path]) -> LogScan:
         try:
             for block in _blocks(path):
                 reader.feed(block)
-        except (OSError, EOFError, isal_zlib.error, UnicodeError, InputError) as error:
+        except _UNREADABLE as error:
             reason = getattr(error, "strerror", None) or error
             scan.warnings.append(f"{path}: could be read only to line {reader.line} ({reason}).")
         reader.close()
