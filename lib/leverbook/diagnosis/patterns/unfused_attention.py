@@ -118,12 +118,17 @@ def _fused_ns(rank: ReplayedRank, softmax: OpCall, chain: list[OpCall]) -> float
     # Backward computes the scores once more.
     recomputing = 1.25 if _is_backward(softmax) else 1.0
     products_ns = sum(call.ns for call in products) * recomputing
+    flops = sum(2 * prod(c.sizes[-2]) * c.sizes[-1][-1] for c in products if len(c.sizes) > 1)
     if not rank.has_gpu:
+        # Once the scores stay in the cache, the products run as fast as the job's other ones.
+        others = rank.work[rank.work["op"].isin(["aten::mm", "aten::addmm"])]
+        if flops and (other_flops := others["flops"].sum()):
+            ns_a_flop = others["shared_ms"].sum() * 1e6 / other_flops
+            products_ns = min(products_ns, flops * recomputing * ns_a_flop)
         return products_ns + softmax.ns / 2
     peak, dtype = rank.summary.peak, rank.column("dtype")[products[0].tasks[0]]
     if not (peak and softmax.sizes and (tflops := peak.matrix_tflops.get(dtype))):
         return products_ns
-    flops = sum(2 * prod(c.sizes[-2]) * c.sizes[-1][-1] for c in products if len(c.sizes) > 1)
     rate = tflops * 1e3 * peak.attainable_share(dtype) * _FUSED_EFFICIENCY
     # Small products are bound by latency, and a fused kernel is no quicker than they are.
     return max(flops * recomputing / rate, 0.6 * products_ns)
