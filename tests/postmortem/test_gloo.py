@@ -31,6 +31,7 @@ def train(rank, fault, world):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     patience = datetime.timedelta(seconds=600)
     dist.init_process_group("gloo", rank=rank, world_size=world, timeout=patience)
+    dist.new_group([0, 1])
     if fault == "times_out":
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
     for step in range(8):
@@ -99,6 +100,8 @@ def assert_explained(folder, launcher, fault, world=3, env=None, allocation=()):
     line = SCRIPT.splitlines()[result["where"]["line"] - 1]
     assert fault in line.partition("#")[2].split(), result["summary"]
     assert f"train.py:{result['where']['line']}" in (folder / "out/report.html").read_text()
+    if fault in ("skips", "spins"):
+        assert len(list(folder.glob("out/dumps/collectives-rank-*.pickle"))) == world
     return result
 
 

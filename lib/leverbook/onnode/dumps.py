@@ -197,9 +197,11 @@ class FlightRecorder:
         merged["entries"].sort(key=lambda entry: entry["time_created_ns"])
         # gloo does not record who is in a group.
         world = self.torch.distributed.distributed_c10d._world
-        for group, ranks in list(world.pg_group_ranks.items()):
+        # Not every key of pg_group_ranks: one stands for the groups that this rank is not in.
+        for group, name in list(world.pg_names.items()):
+            ranks = world.pg_group_ranks.get(group, [])
             config = {"desc": getattr(group, "group_desc", ""), "ranks": str(list(ranks))}
-            merged["pg_config"][world.pg_names[group]] = config
+            merged["pg_config"][name] = config
         return merged
 
 
