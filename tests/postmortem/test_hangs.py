@@ -100,6 +100,19 @@ def test_cause_and_ranks(tmp_path, case):
     assert answer(write(tmp_path, entries, g1=[2, 3])) == (cause, ranks)
 
 
+def test_a_rank_that_timed_out_is_not_blamed_for_its_lost_dump(tmp_path):
+    write(tmp_path, everyone(WAITING, 3))
+    timeout = (
+        "[rank{0}]:[E ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught collective operation "
+        "timeout: WorkNCCL(SeqNum=6, OpType=ALLREDUCE, Timeout(ms)=600000) ran for 600010 "
+        "milliseconds before timing out.\n"
+    )
+    (tmp_path / "job.log").write_text("".join(map(timeout.format, range(3))))
+    assert answer(tmp_path) == ("hang", [3])
+    (tmp_path / "job.log").write_text("".join(map(timeout.format, range(4))))
+    assert answer(tmp_path) == ("hang", [])
+
+
 def test_in_a_deadlock_the_rank_that_left_the_order_is_blamed_and_not_its_partner(tmp_path):
     steps = [call for n in range(1, 6) for call in (entry(n, group=PAIR, line=9), entry(n))]
     entries = everyone(WAITING) | {

@@ -8,7 +8,9 @@ import pytest
 
 from leverbook import postmortem
 from leverbook.postmortem.flight_recorder import read_dump
+from leverbook.postmortem.hangs import find_hang
 from leverbook.postmortem.sample import dump, entry
+from leverbook.postmortem.waits import Waits
 
 WORLD = 8
 
@@ -57,8 +59,8 @@ def simulate(culprit, stop, ahead, gpu_stops, kept):
         yield rank, read_dump(Path(str(rank)), dump(entries[-kept:], groups_of(rank)))
 
 
-def blamed(dumps):
-    return postmortem.explain(postmortem.Evidence(Path(), dumps=dumps)).ranks
+def explain(dumps):
+    return postmortem.explain(postmortem.Evidence(Path(), dumps=dumps))
 
 
 @pytest.mark.parametrize("gpu_stops", [False, True])
@@ -68,9 +70,21 @@ def test_no_innocent_rank_is_ever_named(gpu_stops):
         culprit, stop = chance.randrange(WORLD), chance.randrange(7, 28)
         case = culprit, stop, chance.choice([1, 2, 9]), gpu_stops, chance.choice([10, 99])
         dumps = dict(simulate(*case))
-        assert blamed(dumps) == [culprit] or (gpu_stops and not blamed(dumps)), case
+        assert explain(dumps).ranks in ([culprit], [] if gpu_stops else None), case
         lost = chance.sample(range(WORLD), chance.choice([1, 1, 2, 4]))
         left = {rank: one for rank, one in dumps.items() if rank not in lost}
-        # If a GPU stops in a call and a partner's dump is lost, that partner looks dead.
-        partners = groups_of(culprit)[program(culprit)[stop][0]] if gpu_stops else []
-        assert set(blamed(left)) <= {culprit, *set(partners) & set(lost)}, (case, lost)
+        timed_out = set(range(WORLD)) - (set() if gpu_stops else {culprit})
+        with_log = find_hang(Waits(left, gave_up=timed_out), {}).finding
+        assert set(with_log.ranks) <= {culprit}, (case, lost)
+        # With no log, a lost dump can look like a dead rank, and the answer must say so.
+        finding = explain(left)
+        if set(finding.ranks) - {culprit}:
+            assert gpu_stops and finding.ranks == lost, (case, lost)
+            assert finding.basis == "missing_dump" and "only lost" in finding.message
+
+
+def test_a_dead_rank_leaves_the_same_dumps_as_a_stopped_gpu_beside_a_lost_dump():
+    dead, stopped = dict(simulate(1, 14, 2, False, 99)), dict(simulate(0, 14, 2, True, 99))
+    del dead[1], stopped[1]
+    assert dead == stopped
+    assert explain(dead).message.startswith("Rank 1 probably never reached")

@@ -131,7 +131,9 @@ def _follow_waits(waits: Waits, stacks: Mapping[int, Stack]) -> Hang | None:
     if not ranks and dumpless:
         if not _is_scattered(waits.missing, waits.world_size):
             return _undecided(waits, calls[0], dumpless, "left no dump, and may be waiting too")
-        ranks = dumpless
+        # A rank whose log shows that it waited too is not dead: its dump was lost.
+        if not (ranks := [rank for rank in dumpless if rank not in waits.gave_up]):
+            return _lost_trail(waits, calls[0], dumpless)
     if not ranks and is_unlisted and len(free) == 1:
         ranks = free
     if not ranks:
@@ -183,6 +185,15 @@ def _undecided(waits: Waits, call: Call, suspects: list[int], why: str) -> Hang:
     return Hang(Finding("hang", message, [], None, remedy, basis="dumps"), call, suspects)
 
 
+def _lost_trail(waits: Waits, call: Call, lost: list[int]) -> Hang:
+    message = (
+        f"{sentence(name_ranks(_waiting_in(waits, call)))} waited in {describe(call, waits)}. "
+        f"The log shows {name_ranks(lost)} waiting too, but no dump says for whom."
+    )
+    remedy = f"Find the dump of {name_ranks(lost)}, which may lie on its node's own disk."
+    return Hang(Finding("hang", message, [], None, remedy, basis="dumps"), call)
+
+
 def _waiting_in(waits: Waits, call: Call) -> list[int]:
     key = (call.group, call.number, call.peer)
     return [
@@ -199,12 +210,15 @@ def _blame(
     dump, waiting = waits.dumps.get(first), _waiting_in(waits, call)
     waiting = sorted(set(waiting) - set(ranks)) or waiting
     where = user_frame(stacks.get(first, ()))
+    # A dead rank and a lost dump leave the same files.
+    is_inferred = not dump and first not in stacks
+    probably = "probably " if is_inferred else ""
     who = (
         name_ranks(ranks)
         if len(ranks) == 1
-        else f"{name_ranks(ranks)} held up the job. Rank {first}"
+        else f"{name_ranks(ranks)} {probably}held up the job. Rank {first}"
     )
-    message = f"{sentence(who)} never reached {describe(call, waits)}, "
+    message = f"{sentence(who)} {probably}never reached {describe(call, waits)}, "
     message += f"where {name_ranks(waiting)} waited."
     remedy = f"Look for a branch, a slow read or a lock that only {name_ranks(ranks)} met."
     if first in failed:
@@ -221,8 +235,14 @@ def _blame(
     elif where:
         message += f" It was at {where}."
     elif not dump:
-        message += " It left no dump, so it was dead, stopped or stuck."
-        remedy = f"Read the end of the log of {name_ranks(ranks)}, and its node's dmesg."
+        message += (
+            " It left no dump, as a rank that is dead, stopped or stuck does. If its dump was "
+            "only lost, the fault may lie with another rank, its GPU or the network."
+        )
+        remedy = (
+            f"Look for the dump of {name_ranks(ranks)} on its node's own disk. If there is none, "
+            "read the end of its log, and its node's dmesg."
+        )
     elif dump.calls and dump.calls[-1].op.where:
         message += f" Its last call was {describe(dump.calls[-1], waits)}."
     if (
@@ -235,7 +255,8 @@ def _blame(
     if others := len(set(waits.pending) - {*waiting, *ranks}):
         message += f" As a result, {others:,} more waited in other calls."
     where = where or call.op.where
-    return Hang(Finding("hang", message, ranks, where, remedy, basis="dumps"), call)
+    basis = "missing_dump" if is_inferred else "dumps"
+    return Hang(Finding("hang", message, ranks, where, remedy, basis=basis), call)
 
 
 def _first_divergence(own: list[Call], peers: list[Call]) -> Call | None:

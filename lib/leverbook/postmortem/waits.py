@@ -39,6 +39,7 @@ class Waits:
         self, dumps: Mapping[int, Dump], world_size: int = 0, gave_up: Collection[int] = ()
     ) -> None:
         self.dumps = _tell_groups_apart(dict(sorted(dumps.items())))
+        self.gave_up = set(gave_up)
         self.descriptions: dict[str, str] = {}
         self._listed: dict[str, tuple[int, ...]] = {}
         self._seen: dict[Group, list[int]] = defaultdict(list)

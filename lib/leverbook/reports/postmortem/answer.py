@@ -29,7 +29,8 @@ def show_answer(finding: Finding, evidence: Evidence) -> str:
     title = "A process was killed" if finding.basis == "killed" else _CAUSES[finding.cause][0]
     hosts = sorted(set(_hosts(finding, evidence).values()))
     if finding.ranks:
-        title += f": {name_ranks(finding.ranks)}"
+        title += ": probably " if finding.basis == "missing_dump" else ": "
+        title += name_ranks(finding.ranks)
         title += f" on {', '.join(hosts)}" if 0 < len(hosts) < 4 else ""
     message = finding.message
     if finding.where and str(finding.where) not in message:
