@@ -172,6 +172,18 @@ def witnessed(speedup, **fields):
         pytest.param(2.0, witnessed(None, step_rule=("a", "b")), "not_applied", id="another rule"),
         pytest.param(2.0, witnessed(None, consumed_per_s=(9, None)), "not_applied", id="lost"),
         pytest.param(
+            1.8,
+            witnessed(1.5, samples_per_step=(64, 64), consumed_per_step=(60, 50)),
+            "not_applied",
+            id="a real gain, with a stated count that did not shrink",
+        ),
+        pytest.param(
+            1.5,
+            witnessed(1.5, samples_per_step=(64, 64), consumed_per_step=(32, 32)),
+            "accept",
+            id="a stated count that is as wrong on both sides",
+        ),
+        pytest.param(
             1.5,
             witnessed(0.75, counts_own_unit=(True, True), tokens_per_s=(100, 150)),
             "accept",

@@ -19,6 +19,8 @@ _LOSS_LEVEL = 0.01
 _BLOWN_UP = 10
 # How far one pair's gain may exceed the second witness's before it is no measurement.
 _WITNESS_SLACK = 1.25
+# Counts have no clock's noise, so a stated count may outgrow the real one by far less.
+_COUNT_SLACK = 1.02
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,30 @@ def unwitnessed_gain(
     # A gain in energy may come with none in speed, and needs only a count that holds.
     least = claimed / 1.05 if metric == "energy_per_sample_j" else claimed**0.5
     return _disagreement(claimed, witnessed) if witnessed < least else None
+
+
+def overstated(pairs: Sequence[tuple[Measurement, Measurement]]) -> str | None:
+    """Say if part of a gain comes from a stated count that outgrew the samples consumed."""
+    excesses = [found for pair in pairs if (found := _stated_over_consumed(*pair))]
+    if not excesses or (excess := geometric_mean(excesses)) <= _COUNT_SLACK:
+        return None
+    return (
+        f"With it, samples_per_step overstates the samples consumed by {excess - 1:.0%} more than "
+        "without it; remove samples_per_step, or write it so that it follows the lever's settings."
+    )
+
+
+def _stated_over_consumed(control: Measurement, candidate: Measurement) -> float | None:
+    was, now = control.samples_per_step, candidate.samples_per_step
+    if not (was and now and control.consumed_per_step and candidate.consumed_per_step):
+        return None
+    growth = candidate.consumed_per_step / control.consumed_per_step
+    before, after = (
+        (run.tokens_per_s or 0) * (run.foms.get("step_time_s") or 0) for run in (control, candidate)
+    )
+    if control.counts_own_unit and before:
+        growth = max(growth, after / before)
+    return now / was / growth
 
 
 def _both_gains(

@@ -78,6 +78,8 @@ class Measurement:
     # The second witness: the samples and tokens really consumed, by a clock that ignores steps.
     consumed_per_s: float | None = None
     tokens_per_s: float | None = None
+    # The samples that it counted in a step, whatever the workload states.
+    consumed_per_step: float | None = None
     # Whether the workload's samples_per_step is not what was consumed, as when it counts tokens.
     counts_own_unit: bool = False
     # What decides how many steps are counted, and how many samples in each.

@@ -14,6 +14,7 @@ from leverbook.loop.guards import (
     less_work,
     lost_its_loss,
     miscounted,
+    overstated,
     unwitnessed,
     unwitnessed_gain,
 )
@@ -142,7 +143,7 @@ class Trial:
         if loss.status == "worse":
             return Outcome("reject", "It harms the loss, whatever its speed.", decision, loss)
         if decision.verdict == "accept":
-            if doubt := unwitnessed_gain(runs, self.rule.metric):
+            if doubt := unwitnessed_gain(runs, self.rule.metric) or overstated(runs):
                 return Outcome("not_applied", doubt)
             against = list(zip(self.originals, (run for _, run in runs), strict=False))
             if (total := check_loss(against, self.rule.loss_tolerance)).status == "worse":
