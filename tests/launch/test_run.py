@@ -19,12 +19,14 @@ from hypothesis import strategies as st
 
 from leverbook import InputError, jobs
 from leverbook.jobs import child, foreground, hang_watch, requests
+from leverbook.reports.launch import describe_job
 from leverbook.runs import Run
 from support import LEVERBOOK, leverbook, read_result
 from support.mutations import mutated_json
 from support.workloads import SAYS_UNTIL_IT_BEGINS, WAITS, run_script, wait_for
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+ONE_STEP = "import torch\ntorch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step()"
 # For what needs a terminal or signals, and no report.
 WITHOUT_REPORT = """
 import sys
@@ -218,6 +220,22 @@ def tools(tmp_path, monkeypatch):
         )
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+
+@pytest.mark.slow
+def test_an_srun_from_a_login_node_is_not_said_to_run_on_this_machine(tmp_path, monkeypatch):
+    def job_line(*words):
+        run = jobs.run_command(jobs.command_workload(words, profiler="none"), tmp_path / "run")
+        return dict(describe_job(run).to_numpy())["Job"]
+
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nSLURM_JOB_ID=77 exec "$@"\n')
+    srun.chmod(0o755)
+    (script := tmp_path / "train.py").write_text(ONE_STEP)
+    assert job_line(srun, "true") == "Started by srun, COMPLETED"
+    assert job_line("true").startswith("On this machine")
+    if find_spec("torch"):
+        assert job_line(srun, sys.executable, script) == "SLURM job 77, COMPLETED"
 
 
 def test_an_outside_profiler_goes_inside_srun(tmp_path, tools):

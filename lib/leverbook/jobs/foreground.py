@@ -114,14 +114,15 @@ def run_command(
     request, code = prepared.request, folder / "job" / "code"
     stage_code(code)
     hosts = nodes_to_watch(workload)
-    job_id = os.environ.get("SLURM_JOB_ID") or f"local-{os.getpid()}"
-    with Supervisors(request, code, hosts, job_id) as supervisors:
+    own_id = os.environ.get("SLURM_JOB_ID") or f"local-{os.getpid()}"
+    with Supervisors(request, code, hosts, own_id) as supervisors:
         started = time.time()
         with _start(request, code, has_terminal) as child:
             ending, quiet_s = _follow(child, request, supervisors, tell)
         ended = time.time()
     run = read_run(folder)
     nodes = supervisors.keep_only([j.last("training").get("host") for j in run.journals])
+    back_end, job_id = _where_it_ran(run, workload, own_id)
     where = {"job_id": job_id, "nodes": nodes, "attempt": str(folder / "job")}
     how = {"started": started, "ended": ended, "ending": ending, "exit_code": child.exit_code}
     write_json(folder / OUTCOME, {**where, **how, "messages": supervisors.warnings})
@@ -137,10 +138,20 @@ def run_command(
         Run(folder, replace(run.manifest, workload=found)),
         JobStatus(state, job_id, nodes),
         failure,
-        back_end="salloc" if "SLURM_JOB_ID" in os.environ else "local",
+        back_end=back_end,
     )
     save_workload(_as_found(workload, run), folder / WORKLOAD_FILE, _HEADING)
     return run
+
+
+def _where_it_ran(run: Run, workload: Workload, own_id: str) -> tuple[str, str | None]:
+    """Return the back end and the job's id. From a login node, srun makes a job of its own."""
+    if "SLURM_JOB_ID" in os.environ:
+        return "salloc", own_id
+    ids = (journal.seen.get("env", {}).get("SLURM_JOB_ID") for journal in run.journals)
+    job_id = next(filter(None, ids), None)
+    is_srun = job_id or os.path.basename(workload.words[0]) == "srun"
+    return ("srun", job_id) if is_srun else ("local", own_id)
 
 
 def _plan(workload: Workload, folder: Path) -> RunPlan:

@@ -146,7 +146,8 @@ def explain_unknown(run: Run, foms: Mapping[str, float | None] | None = None) ->
 def describe_job(run: Run) -> pd.DataFrame:
     """Where, when and with which settings and versions the run ran."""
     manifest, workload = run.manifest, run.manifest["workload"]
-    where = {"sbatch": "SLURM job", "salloc": "Your SLURM job", "local": "On this machine,"}
+    where = {"salloc": "Your SLURM job", "local": "On this machine,"}
+    job = run.job_id and f"{where.get(manifest.back_end, 'SLURM job')} {run.job_id}, {run.state}"
     earlier = [f"{job['job_id']} ({job['state']})" for job in manifest.get("jobs", [])[:-1]]
     started, ended = run.started, run.ended
     facts = {
@@ -155,7 +156,7 @@ def describe_job(run: Run) -> pd.DataFrame:
         "Hooks": ", ".join(workload["hooks"]),
         "Site": manifest["site"]["path"],
         "Container": manifest["site"]["image"],
-        "Job": run.job_id and f"{where[manifest.back_end]} {run.job_id}, {run.state}",
+        "Job": job or (manifest.back_end == "srun" and f"Started by srun, {run.state}"),
         "Earlier jobs": ", ".join(earlier),
         "Nodes": collect_hosts(run.nodes),
         "Started": started and time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(started)),
