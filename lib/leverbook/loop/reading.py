@@ -71,7 +71,7 @@ def read_measurement(
         facts=_facts(run),
         hook_changes=_hook_changes(said)[:MAX_HOOK_CHANGES],
         consumed_per_s=witness.samples_per_s / head_start if witness else None,
-        consumed_per_step=run.sample_count and run.sample_count.samples,
+        consumed_per_step=run.sample_count.samples if run.sample_count else None,
         tokens_per_s=(tokens := foms.get("tokens_per_s")) and tokens / head_start,
         counts_own_unit=bool(witness and witness.is_stated_count),
         step_rule=run.step_rule,
