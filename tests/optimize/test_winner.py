@@ -45,9 +45,9 @@ def workload(folder, **keys):
     return write_workload(folder, SCRIPT, **KEYS | keys)
 
 
-def write_winner(folder, **keys):
+def write_winner(folder, site=None, **keys):
     """Write `winner/` for the workload with all its levers, without measuring anything."""
-    setup = read_setup(str(workload(folder, **keys)), None, [], [])
+    setup = read_setup(str(workload(folder, **keys)), site, [], [])
     executor = JobExecutor(setup, History(), folder / "campaign", print)
     executor.write_winner(Configuration(tuple(setup.catalog)), folder / "campaign" / "winner")
     return folder / "campaign" / "winner"
@@ -62,7 +62,7 @@ def run_alone(winner, *arguments, **env):
 
 
 def test_the_script_passes_every_value_as_it_is_and_starts_each_rank(tmp_path):
-    odd = """it's "$HOME" `id`; *"""
+    odd = """it's "$HOME" `id`; *\nsecond line"""
     (tmp_path / "hook.py").write_text("import builtins\nbuiltins.hooked = True")
     lever = {"id": "a", "settings": {"a": odd}, "hook": "../hook.py"}
     lever["env"] = {"ODD": odd, "GONE": None, "PYTORCH_CUDA_ALLOC_CONF": "b:2"}
@@ -110,6 +110,43 @@ def test_the_script_takes_secrets_from_the_environment(tmp_path):
     assert (seen["argv"], seen["env"]["COMET_API_KEY"]) == (["--api-key=a b"], "c")
 
 
+def test_a_secret_in_a_word_with_braces_stays_out_of_the_winner(tmp_path):
+    command = "{python} train.py https://me:planted-password@host/{a}"
+    winner = write_winner(tmp_path, command=command, levers=[{"id": "a", "settings": {"a": 2}}])
+    assert not [path for path in winner.iterdir() if "planted" in path.read_text()]
+    assert run_alone(winner, SECRET_1="me:p")[1][0]["argv"] == ["https://me:p@host/2"]
+
+
+def test_the_secrets_in_a_sites_setup_come_from_the_environment(tmp_path):
+    setup = ['export HF_TOKEN="planted token"', "export INDEX='https://me:planted-too@host'"]
+    setup.append('export MIRROR="https://me:$HF_TOKEN@host"')
+    (site := tmp_path / "site.yaml").write_text(json.dumps({"scheduler": "local", "setup": setup}))
+    winner = write_winner(tmp_path, str(site), levers=[{"id": "a", "settings": {"a": 2}}])
+    assert not [path for path in winner.iterdir() if "planted" in path.read_text()]
+    _, (seen,) = run_alone(winner, HF_TOKEN="a b", SECRET_2="me:p")
+    assert (seen["env"]["HF_TOKEN"], seen["env"]["INDEX"]) == ("a b", "https://me:p@host")
+    assert seen["env"]["MIRROR"] == "https://me:a b@host"
+
+
+def test_a_winner_is_kept_when_its_secret_is_no_longer_exported(tmp_path, monkeypatch):
+    keys = {"env": {"HF_TOKEN": "${HF_TOKEN}"}, "levers": [{"id": "a", "settings": {"a": 2}}]}
+    monkeypatch.setenv("HF_TOKEN", "planted-token")
+    winner = write_winner(tmp_path, **keys)
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(InputError, match="export HF_TOKEN"):
+        write_winner(tmp_path, **keys)
+    assert (winner / "run.sh").exists()
+
+
+def test_the_script_finds_its_hooks_by_a_relative_path(tmp_path):
+    (tmp_path / "hook.py").write_text("import builtins\nbuiltins.hooked = True")
+    winner = write_winner(tmp_path, levers=[{"id": "a", "hook": "../hook.py"}])
+    env = {"PATH": os.defpath, "CDPATH": ".", "RUN_PYTHON": os.path.realpath(sys.executable)}
+    assert b'"hooked": true' in subprocess.check_output(
+        ["winner/run.sh"], cwd=winner.parent, env=env
+    )
+
+
 def opened(path, folder):
     return loop.open_campaign(
         str(path), None, str(folder), rule=loop.Rule(max_pairs=4), budget=loop.Budget()
@@ -131,9 +168,10 @@ def test_a_resumed_lever_gets_its_secret_from_its_file_again(tmp_path):
     assert trial.gains == [pytest.approx(2)]
 
 
-def test_a_hook_survives_a_wrapper_that_overwrites_the_path(tmp_path):
+@pytest.mark.parametrize("command", ["bash job.sh", "env PYTHONPATH=src {python} train.py"])
+def test_a_hook_survives_a_command_that_overwrites_the_path(tmp_path, command):
     (tmp_path / "hook.py").write_text("import builtins\nbuiltins.hooked = True")
-    path = workload(tmp_path, command="bash job.sh", levers=[{"id": "a", "hook": "../hook.py"}])
+    path = workload(tmp_path, command=command, levers=[{"id": "a", "hook": "../hook.py"}])
     path.with_name("job.sh").write_text(f"export PYTHONPATH=src\n{sys.executable} train.py\n")
     setup = read_setup(str(path), None, [], [])
     executor = JobExecutor(setup, History(), tmp_path / "campaign", print)
@@ -176,10 +214,10 @@ def test_a_command_gets_a_workload_file_of_its_own(tmp_path, monkeypatch):
 def test_a_commands_secrets_reach_the_job_and_not_its_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    path = loop.workload_file(None, "HF_TOKEN=planted-env python train.py --api-key=planted-flag")
+    path = loop.workload_file(None, "HF_TOKEN=planted-env python train.py --api-key=planted-{x}")
     job = load_workload(path)
     assert "planted" not in job.path.read_text() and os.environ["HF_TOKEN"] == "planted-env"
-    assert "planted-flag" in placeholder_values(job, load_site(None), tmp_path).values()
+    assert "planted-{x}" in placeholder_values(job, load_site(None), tmp_path).values()
 
 
 def kill_when(condition, *arguments, cwd):

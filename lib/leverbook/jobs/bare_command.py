@@ -52,11 +52,12 @@ def save_workload(workload: Workload, path: PathLike, heading: str = "") -> None
         keys["directory"] = str(workload.folder)
     settings, words = dict(workload.settings), []
     for word, shown in zip(workload.words, hide_values(workload.words), strict=True):
-        if shown != word and "{" not in word:
-            start, _, rest = shown.partition(HIDDEN)
-            end = rest.rpartition(HIDDEN)[2]
+        start, _, rest = shown.partition(HIDDEN)
+        end = rest.rpartition(HIDDEN)[2]
+        secret = word[len(start) : len(word) - len(end)]
+        if shown != word and not placeholders.names_in(secret):
             name = f"secret_{len(settings) + 1}"
-            settings[name] = word[len(start) : len(word) - len(end)]
+            settings[name] = secret
             word = f"{start}{{{name}}}{end}"
         words.append(word)
     keys["command"] = shlex.join(words)

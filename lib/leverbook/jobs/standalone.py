@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,8 +20,9 @@ from leverbook.jobs.script import JobSpec, sbatch_flags
 from leverbook.jobs.sidecars import RunPlan
 from leverbook.jobs.site import Site
 from leverbook.jobs.workload import Workload
+from leverbook.onnode.job_environment import keep_code_in
 from leverbook.onnode.request import ContainerCall
-from leverbook.redaction import HIDDEN, hide_values, is_secret_name, learn_secrets
+from leverbook.redaction import HIDDEN, hide, hide_values, is_secret_name, learn_secrets
 from leverbook.text.durations import seconds
 
 # No command or variable can hold this character, so it can mark where the shell fills text in.
@@ -64,6 +66,10 @@ def standalone_script(
     argv = list(request.argv)
     if not (site.setup or site.container) and (own := own_program(argv, workload.folder, env)):
         argv[0] = own[0]
+    if has_hooks:
+        # As in `env PYTHONPATH=src python`, which would drop the hooks.
+        prefix = f"{_MARK}${{PYTHONPATH_PREFIX-}}{_MARK}"
+        argv = [text.replace(prefix + os.pathsep, prefix) for text in keep_code_in(argv, prefix)]
     words = [word(text, shown) for text, shown in zip(argv, hide_values(argv), strict=True)]
     if argv[0] == sys.executable or (argv[0] != request.argv[0] and "python" in request.argv[0]):
         words[0] = f"${{RUN_PYTHON:-{shlex.quote(argv[0])}}}"
@@ -76,6 +82,10 @@ def standalone_script(
         filled = value is not None and word(value, hide_values(value, name), name)
         variables.append(f"export {name}={filled}" if filled else f"unset {name}")
     container = request.container
+    setup, container_setup = (
+        [_naming_secrets(line, workload, secrets) for line in lines]
+        for lines in (site.setup, container.setup if container else [])
+    )
     shell = "sh" if container and not container.setup else "bash"
     starts_tasks = bool(request.once_per in ("rank", "node") or site.setup or container)
     is_pyxis = bool(container and container.runtime == "pyxis")
@@ -88,19 +98,19 @@ def standalone_script(
     jinja.filters["quote"] = lambda value: shlex.quote(str(value))
     text = jinja.get_template("run.sh.j2").render(
         directives=_directives(workload, site) if uses_slurm else [],
-        heading=[" ".join(line.split()) for line in heading],
+        heading=[" ".join(hide(line).split()) for line in heading],
         home=home,
         secrets=secrets,
         uses_run_dir=any("$RUN_DIR" in line for line in [*words, *variables]),
         starts_tasks=starts_tasks,
-        container_setup=hide_values(container.setup) if container else [],
+        container_setup=container_setup,
         cwd=workload.folder,
         variables=variables,
         has_hooks=has_hooks,
         runs_shell=workload.runs_shell,
         command=" ".join(words),
         once_per=request.once_per,
-        setup=hide_values(site.setup),
+        setup=setup,
         site_folder=site.path.parent if site.path else home,
         container=_container_words(container, [*secrets]) if container and not is_pyxis else "",
         shell=shell,
@@ -114,6 +124,35 @@ def standalone_script(
         ),
     )
     return Standalone(text, secrets, ["--task"] if starts_tasks else [], shell)
+
+
+def _naming_secrets(line: str, workload: Workload, secrets: dict[str, str]) -> str:
+    """Return a line of shell that reads its secrets from variables, and add those to `secrets`."""
+    text, *parts = hide(line).split(HIDDEN)
+    pattern = "(.+?)".join(map(re.escape, [text, *parts]))
+    if HIDDEN in line or not (found := re.fullmatch(pattern, line, re.S)):
+        return hide(line)
+    for value, after in zip(found.groups(), parts, strict=True):
+        quote = _open_quote(text)
+        if not quote and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        # As in https://me:$TOKEN@host, which holds no secret.
+        if quote != "'" and re.fullmatch(r"([^:]*:)?\$(\w+|\{\w+\}|\(.*\))", value):
+            text += value + after
+            continue
+        assigned = re.search(r"(?<![\w-])([A-Z_][A-Z\d_]*)=['\"]?$", text)
+        name = _secret_name(value, assigned[1] if assigned else "", workload, secrets)
+        secrets[name] = value
+        text += f'{quote}"${{{name}}}"{quote}{after}'
+    return text
+
+
+def _open_quote(shell_text: str) -> str:
+    for quote in ("", '"', "'"):
+        with suppress(ValueError):
+            shlex.split(shell_text + quote)
+            return quote
+    return ""
 
 
 def _secret_name(value: str, variable: str, workload: Workload, taken: dict[str, str]) -> str:

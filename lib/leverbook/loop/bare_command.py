@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from leverbook.errors import InputError
 from leverbook.files import outputs_folder
 from leverbook.redaction import hide_values
+from leverbook.text.placeholders import fill
 
 if TYPE_CHECKING:
     from leverbook.jobs import Workload
@@ -58,7 +59,8 @@ def _export_secrets(typed: Workload, saved: Workload) -> None:
     values = {name: typed.env.get(name) for name in saved.env}
     for word, shown in zip(typed.words, saved.words, strict=True):
         if found := re.fullmatch(r"(.*)\{(secret_\d+)\}(.*)", shown, re.S):
-            values[found[2]] = word[len(found[1]) : len(word) - len(found[3])]
+            escaped = word[len(found[1]) : len(word) - len(found[3])]
+            values[found[2]] = fill(escaped, {}, is_strict=True)
     for name, text in (saved.env | saved.settings).items():
         found = re.fullmatch(r"\$\{(\w+)\}", text or "")
         if found and values.get(name) not in (None, text):

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leverbook.errors import InputError
+from leverbook.errors import InputError, StorageError
 from leverbook.loop import screening
 from leverbook.loop.cost import forecast
 from leverbook.loop.decision import FIRST_LOOK
@@ -215,8 +215,12 @@ class Campaign:
             return None
         # The story can be told where the workload is gone, or has had the changes made to it.
         if not (folder.exists() and edited(self.history.sources)):
-            with suppress(InputError):
+            try:
                 self._runner.executor.write_winner(winner, folder)
+            except InputError as error:
+                # A full disk has left half a winner.
+                if isinstance(error, StorageError):
+                    raise
         return folder if folder.exists() else None
 
     def write_story_so_far(self) -> None:

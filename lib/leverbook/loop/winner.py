@@ -52,19 +52,20 @@ def write_files(
     """
     from leverbook.jobs import save_workload, standalone_script
 
-    remove_winner(folder)
     told = {
         name: value
         for name, value in workload.env.items()
         if workload.hook and value and name.startswith(HOOK_PREFIX)
     }
-    hooks = _write_hooks(folder / "hooks", workload, told)
     changes = [f"{lever.id} ({lever.change})" for lever in configuration.in_force]
     plain = replace(workload, env={k: v for k, v in workload.env.items() if k not in told}, hook=[])
     home = folder if folder.name == WINNER else folder.parents[1] / WINNER
     script = standalone_script(
-        plain, site, home, [f"The job with {', '.join(changes)}."], bool(hooks)
+        plain, site, home, [f"The job with {', '.join(changes)}."], bool(workload.hook)
     )
+    # Not before, since a secret that is no longer exported must not cost the winner.
+    remove_winner(folder)
+    hooks = _write_hooks(folder / "hooks", workload, told)
     write_text(folder / "run.sh", script.text, keep_secrets=True)
     (folder / "run.sh").chmod(0o755)
     shipped_workload = replace(workload, hook=hooks, levers=None, search=None)
