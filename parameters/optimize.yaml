@@ -18,6 +18,6 @@ max_iterations: 20
 max_node_hours:
 patience: 6
 search_runs: # the screening runs of a search; a third of its grid if empty
-try_all: false # true tries also the levers for which the profile shows nothing to win
+try_all: false # true also tries the levers that the profile predicts no gain for
 
 adviser: # an LLM that chooses among the levers, as provider/model; none if empty

@@ -2,7 +2,7 @@
 # As it stands this is a dry run: it reads the card, shows the plan and changes nothing.
 dry_run: true
 
-gpu: 0                       # as `amd-smi list` numbers it now
+gpu: 0                       # its number in the current `amd-smi list`
 modes: [SPX, DPX, QPX, CPX]  # leave out for all that the card offers
 sudo: false                  # true sets modes through `sudo -n amd-smi`
 
