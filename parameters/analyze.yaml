@@ -15,7 +15,7 @@
 
 # Added to the telemetry's times: -7200 for a log written in UTC+2.
 # clock_offset_s: -7200
-# How hardware counters were sampled, where their values do not tell.
+# How hardware counters were sampled, if it cannot be inferred from their values.
 # counter_mode: periodic
 
 # Parts of kernel names that also mean communication, in any case.
@@ -33,12 +33,12 @@ comm_kernels: []
 # Your own what-ifs: part of a kernel's, op's or module's name, and a speed-up.
 # faster: {flash: 2}
 
-# Advice needs a pattern that takes the first share of a step, and a replay that saves the second.
+# Advice is given if its pattern takes min_stake_share of a step, and it saves min_saving_share.
 # min_stake_share: 0.03
 # min_saving_share: 0.01
 # A kernel is slow below this part of its attainable roofline.
 # slow_below: 0.6
-# A run is healthy when no finding reaches the first share, and the second share of its kernel
+# A run is healthy when no finding reaches healthy_below, and min_modelled_share of its kernel
 # time has a model.
 # healthy_below: 0.05
 # min_modelled_share: 0.5

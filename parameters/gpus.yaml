@@ -203,7 +203,7 @@ gpus:
     links: 1
     link_gb_per_s: 900
     source: secondary sources, for one GPU of an NVL72 rack; units and memory are unconfirmed
-# Traces of these are held against their peaks, but there is no cluster to plan a job on.
+# `analyze` uses the peaks of the GPUs below, but `plan` has no cluster preset for them.
 analysis_only:
   - name: V100S
     pattern: V100S

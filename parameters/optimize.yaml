@@ -1,5 +1,5 @@
 # leverbook optimize -f parameters/optimize.yaml
-# Paths are from the working directory. Every value but the workload is the default.
+# Paths are from the working directory. Every value except the workload is the default.
 workload: parameters/workloads/ddp/workload.yaml
 command: # or else a command, as you would type it
 site: # a site file; this machine if empty

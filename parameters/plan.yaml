@@ -11,7 +11,7 @@ pin:
   - ep=8
   - schedule=1f1b,interleaved  # what Megatron-LM has
 
-# Tables of runs, folders of launch or optimize, and layer benchmarks.
+# Tables of runs, folders of run, launch or optimize, and layer benchmarks.
 anchors: []
 
 memory_margin: 0.03  # kept free above the upper bound on memory

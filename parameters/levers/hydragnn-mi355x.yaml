@@ -1,7 +1,7 @@
 # Levers for HydraGNN's MACE force field on MI355X, for parameters/workloads/hydragnn/train.yaml.
 #
 # The levers and figures come from AMD's ai4science-studio: 2 nodes of 8 GPUs, batch 400, fp64,
-# 8 persistent workers, 50 batches an epoch. Each figure sets ONE run against one, and the unchanged
+# 8 persistent workers, 50 batches an epoch. Each figure compares two single runs, and the unchanged
 # workload took from 76.0 to 92.5 s an epoch. So the statuses here differ from AMD's: only crashes
 # are settled. This project has run none of them on that hardware.
 format: 1
