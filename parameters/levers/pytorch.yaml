@@ -10,7 +10,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: num_workers=4"
     helps: [dataloader]
-    mends: [slow_loader]
+    fixes: [slow_loader]
     source: &loader https://docs.pytorch.org/docs/stable/data.html
   - id: loader_workers_8
     about: Load batches in 8 processes a rank.
@@ -18,7 +18,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: num_workers=8"
     helps: [dataloader]
-    mends: [slow_loader]
+    fixes: [slow_loader]
     source: *loader
   - id: loader_persistent
     about: Keep the loader's workers between epochs. Needs workers.
@@ -26,7 +26,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: persistent_workers=True"
     helps: [dataloader]
-    mends: [slow_loader]
+    fixes: [slow_loader]
     source: *loader
   - id: loader_prefetch_4
     about: Have each worker prepare 4 batches ahead, not 2. Needs workers.
@@ -34,7 +34,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: prefetch_factor=4"
     helps: [dataloader]
-    mends: [slow_loader]
+    fixes: [slow_loader]
     source: *loader
   - id: loader_pinned
     about: Put batches in page-locked memory, from which copies to the GPU are faster.
@@ -43,7 +43,7 @@ levers:
     proof: "lever: pin_memory=True"
     helps: [transfer, host_sync]
     when: {vendor: any}
-    mends: [pageable_copy]
+    fixes: [pageable_copy]
     source: *loader
 
   # The host
@@ -52,7 +52,7 @@ levers:
     # MKL's variable overrides OpenMP's.
     env: {OMP_NUM_THREADS: "1", MKL_NUM_THREADS: "1"}
     helps: [host_other, host_cpu, straggler]
-    mends: [straggler]
+    fixes: [straggler]
     needs: [threads]
     source: https://docs.pytorch.org/docs/stable/threading_environment_variables.html
   - id: gc_less_often
@@ -61,7 +61,7 @@ levers:
     hook: hooks/switches.py
     proof: "lever: gc_threshold="
     helps: [host_other]
-    mends: [host_stall]
+    fixes: [host_stall]
     risk: medium
     source: https://docs.python.org/3/library/gc.html#gc.set_threshold
 
@@ -72,7 +72,7 @@ levers:
     helps: [host_sync]
     risk: medium
     when: {vendor: any, torch: ">=2.1"}
-    mends: [allocator_churn]
+    fixes: [allocator_churn]
     status: blocked
     evidence: PyTorch accepts the option there, and does nothing with it.
     stack: {vendor: amd, rocm: "<7"}
@@ -83,12 +83,12 @@ levers:
     helps: [host_sync]
     risk: medium
     when: {vendor: nvidia, cuda: ">=11.4", torch: ">=2.0"}
-    mends: [allocator_churn]
+    fixes: [allocator_churn]
     source: *allocator
   - id: caching_allocator
     about: Let PyTorch keep freed GPU memory for reuse, which these variables had turned off.
     env: {PYTORCH_NO_CUDA_MEMORY_CACHING: null, PYTORCH_NO_HIP_MEMORY_CACHING: null}
-    mends: [allocator_churn]
+    fixes: [allocator_churn]
     when: {vendor: any}
     source: *allocator
   - id: no_empty_cache
@@ -96,7 +96,7 @@ levers:
     env: {LEVER_NO_EMPTY_CACHE: "True"}
     hook: hooks/switches.py
     proof: "lever: no_empty_cache=True"
-    mends: [allocator_churn]
+    fixes: [allocator_churn]
     when: {vendor: any}
     source: *allocator
 
@@ -106,7 +106,7 @@ levers:
     env: {TORCH_NCCL_HIGH_PRIORITY: "1"}
     helps: [communication]
     when: {vendor: nvidia, torch: ">=2.4"}
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     needs: [ranks]
     source: https://docs.pytorch.org/docs/stable/torch_nccl_environment_variables.html
   - id: rccl_high_priority
@@ -114,7 +114,7 @@ levers:
     env: {TORCH_NCCL_HIGH_PRIORITY: "1", GPU_MAX_HW_QUEUES: "2"}
     helps: [communication]
     when: {vendor: amd, torch: ">=2.4"}
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     needs: [ranks]
     source: &rocm https://rocm.docs.amd.com/en/latest/how-to/tuning-guides/mi300x/workload.html
   - id: rccl_channels_112
@@ -123,7 +123,7 @@ levers:
     helps: [communication]
     risk: medium
     when: {gpu: [MI300, MI325, MI350, MI355]}
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     needs: [ranks]
     source: *rocm
   - id: ddp_bucket_views
@@ -132,7 +132,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: gradient_as_bucket_view=True"
     helps: [communication, memory_bandwidth]
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     source: &ddp https://docs.pytorch.org/docs/stable/generated/torch.nn.parallel.DistributedDataParallel.html
   - id: ddp_buckets_100
     about: Reduce gradients in buckets of 100 MiB, not 25.
@@ -140,7 +140,7 @@ levers:
     hook: hooks/arguments.py
     proof: "lever: bucket_cap_mb=100"
     helps: [communication]
-    mends: [small_collectives]
+    fixes: [small_collectives]
     needs: [ranks]
     source: *ddp
   - id: ddp_buckets_10
@@ -148,7 +148,7 @@ levers:
     env: {LEVER_DDP_BUCKET_CAP_MB: "10"}
     hook: hooks/arguments.py
     proof: "lever: bucket_cap_mb=10 "
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     needs: [ranks]
     source: *ddp
   - id: ddp_bf16_compress
@@ -156,7 +156,7 @@ levers:
     env: {LEVER_GRADIENT_COMPRESSION: bf16}
     hook: hooks/arguments.py
     proof: "lever: gradient_compression=bf16"
-    mends: [exposed_collectives]
+    fixes: [exposed_collectives]
     needs: [ranks]
     risk: high
     when: {vendor: any}
@@ -169,7 +169,7 @@ levers:
     helps: [compute]
     risk: high
     when: {vendor: amd, torch: ">=2.3"}
-    mends: [inefficient_gemm]
+    fixes: [inefficient_gemm]
     startup_s: 300
     source: https://docs.pytorch.org/docs/stable/cuda.tunable.html
   - id: hipblaslt
@@ -177,7 +177,7 @@ levers:
     env: {TORCH_BLAS_PREFER_HIPBLASLT: "1"}
     helps: [compute]
     when: {vendor: amd, torch: ">=2.4"}
-    mends: [inefficient_gemm]
+    fixes: [inefficient_gemm]
     source: https://docs.pytorch.org/docs/stable/backends.html#torch.backends.cuda.preferred_blas_library
   - id: convolution_search
     about: Search for the fastest convolution algorithms. It loses when input shapes vary.
@@ -187,7 +187,7 @@ levers:
     helps: [compute]
     risk: medium
     when: {vendor: any}
-    mends: [slow_kernel]
+    fixes: [slow_kernel]
     startup_s: 60
     source: https://docs.pytorch.org/docs/stable/backends.html#torch.backends.cudnn.benchmark
   - id: channels_last
@@ -195,7 +195,7 @@ levers:
     env: {LEVER_CHANNELS_LAST: "True", PYTORCH_MIOPEN_SUGGEST_NHWC: "1"}
     hook: hooks/model.py
     proof: "lever: channels_last=True"
-    mends: [layout_transposes]
+    fixes: [layout_transposes]
     risk: medium
     source: https://docs.pytorch.org/tutorials/intermediate/memory_format_tutorial.html
   - id: sdpa_attention
@@ -203,7 +203,7 @@ levers:
     env: {LEVER_SDPA: "True"}
     hook: hooks/model.py
     proof: "lever: sdpa="
-    mends: [unfused_attention]
+    fixes: [unfused_attention]
     when: {torch: ">=2.1"}
     source: https://docs.pytorch.org/docs/stable/generated/torch.nn.functional.scaled_dot_product_attention.html
   - id: cudnn_attention
@@ -211,7 +211,7 @@ levers:
     env: {LEVER_CUDNN_ATTENTION: "True"}
     hook: hooks/switches.py
     proof: "lever: cudnn_attention=True"
-    mends: [slow_kernel]
+    fixes: [slow_kernel]
     needs: [attention]
     risk: medium
     when: {vendor: nvidia, torch: ">=2.6"}
@@ -219,7 +219,7 @@ levers:
   - id: ck_attention
     about: Prefer Composable Kernel's flash attention to AOTriton's, where PyTorch was built with it.
     env: {TORCH_ROCM_FA_PREFER_CK: "1"}
-    mends: [slow_kernel]
+    fixes: [slow_kernel]
     needs: [attention]
     risk: medium
     when: {vendor: amd, torch: ">=2.7"}
@@ -231,7 +231,7 @@ levers:
     proof: "lever: fused=True"
     helps: [host_dispatch, memory_bandwidth]
     when: {torch: ">=2.4"}
-    mends: [unfused_optimizer]
+    fixes: [unfused_optimizer]
     source: https://docs.pytorch.org/docs/stable/optim.html
 
   # The compiler. It works in the second step, so keep two warm-up steps or more.
@@ -243,7 +243,7 @@ levers:
     helps: [host_dispatch, memory_bandwidth]
     risk: medium
     when: {torch: ">=2.2"}
-    mends: [unfused_chain, launch_bound]
+    fixes: [unfused_chain, launch_bound]
     startup_s: 120
     source: &compile https://docs.pytorch.org/docs/stable/generated/torch.compile.html
   - id: compile_graphs
@@ -254,7 +254,7 @@ levers:
     helps: [host_dispatch]
     risk: high
     when: {vendor: any, torch: ">=2.2"}
-    mends: [launch_bound]
+    fixes: [launch_bound]
     startup_s: 150
     source: *compile
 
@@ -265,7 +265,7 @@ levers:
     helps: [compute]
     risk: medium
     when: {vendor: nvidia, cuda: ">=11"}
-    mends: [fp32_matmul]
+    fixes: [fp32_matmul]
     needs: [float32]
     source: https://docs.pytorch.org/docs/stable/cuda_environment_variables.html
   - id: bf16_autocast
@@ -276,5 +276,5 @@ levers:
     helps: [compute, memory_bandwidth]
     risk: high
     when: {vendor: any, torch: ">=2.0"}
-    mends: [fp32_matmul]
+    fixes: [fp32_matmul]
     source: https://docs.pytorch.org/docs/stable/amp.html

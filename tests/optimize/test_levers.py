@@ -51,7 +51,7 @@ def test_values_stay_as_typed(tmp_path):
         ("levers: [{id: ../a, env: {A: 1}}]", "cannot name a folder"),
         ("levers: [{id: a, env: {A B: 1}}]", "cannot name a variable"),
         ("levers: [{id: a, env: {A: 1}, helps: [data_loader]}]", "did you mean 'dataloader'"),
-        ("levers: [{id: a, env: {A: 1}, mends: [slow_load]}]", "did you mean 'slow_loader'"),
+        ("levers: [{id: a, env: {A: 1}, fixes: [slow_load]}]", "did you mean 'slow_loader'"),
         ("levers: [{id: a, hook: absent.py}]", "does not exist"),
         ("levers: [{id: a, hook: ~nobody-here/a.py}]", "does not exist"),
         ('levers: [{id: a, env: {A: "\\0"}}]', "no program can take"),
@@ -70,7 +70,7 @@ def test_a_bad_catalog_is_refused_by_name(tmp_path, text, words):
 
 CATALOG = """format: 1
 levers:
-  - {id: a, settings: {b: 1}, env: {C: d}, helps: [compute], mends: [slow_loader], needs: [ranks]}
+  - {id: a, settings: {b: 1}, env: {C: d}, helps: [compute], fixes: [slow_loader], needs: [ranks]}
   - {id: e, env: {F: 1}, when: {torch: ">=2.4", gpu: [MI300]}, startup_s: 3, proof: "g+"}
 """
 

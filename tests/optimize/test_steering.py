@@ -45,7 +45,7 @@ class Advising(Executor):
 
 
 def test_advice_orders_the_levers_and_rules_out_those_with_nothing_to_win():
-    levers = [lever(name, mends=[name]) for name in ("small", "absent", "large")] + ["own"]
+    levers = [lever(name, fixes=[name]) for name in ("small", "absent", "large")] + ["own"]
     executor = Advising({"small": 0.1, "large": 0.4})
     _, result = run_campaign(levers, executor)
     assert list(verdicts(result).items())[2:] == [("own", "reject"), ("absent", "skipped")]
@@ -57,7 +57,7 @@ def test_advice_orders_the_levers_and_rules_out_those_with_nothing_to_win():
 
 
 def test_a_lever_that_is_slow_to_start_waits_for_a_cheaper_one():
-    levers = [lever("compile", mends=["a"], startup_s=120), lever("cheap", mends=["b"])]
+    levers = [lever("compile", fixes=["a"], startup_s=120), lever("cheap", fixes=["b"])]
     executor = Advising({"a": 0.3, "b": 0.1}, tamper=lambda run: {"seconds": 10})
     assert list(verdicts(run_campaign(levers, executor)[1])) == ["cheap", "compile"]
     executor = Advising({"a": 0.05, "b": 0.05}, tamper=lambda run: {"seconds": 10})
@@ -65,7 +65,7 @@ def test_a_lever_that_is_slow_to_start_waits_for_a_cheaper_one():
 
 
 def test_a_miss_lowers_the_predictions_that_share_its_basis():
-    levers = [lever("a1", mends=["a"]), lever("a2", mends=["a"]), lever("b", mends=["b"])]
+    levers = [lever("a1", fixes=["a"]), lever("a2", fixes=["a"]), lever("b", fixes=["b"])]
     history, result = run_campaign(levers, Advising({"a": 0.3, "b": 0.2}))
     assert list(verdicts(result)) == ["a1", "b", "a2"]
     assert result["levers"][2]["predicted_speedup"] < 1.12
@@ -75,8 +75,8 @@ def test_a_miss_lowers_the_predictions_that_share_its_basis():
 
 
 def test_each_pattern_that_a_hook_or_a_variable_can_mend_has_a_lever():
-    mended = {pattern for one in SHIPPED.values() for pattern in one.mends}
-    assert mended >= {
+    fixed = {pattern for one in SHIPPED.values() for pattern in one.fixes}
+    assert fixed >= {
         *("slow_loader", "launch_bound", "pageable_copy", "allocator_churn", "unfused_attention"),
         *("unfused_chain", "unfused_optimizer", "layout_transposes", "fp32_matmul", "slow_kernel"),
         *("inefficient_gemm", "small_collectives", "exposed_collectives", "host_stall"),

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leverbook.recheck.sweep import Sweep
-from leverbook.traces.intervals import Intervals, first_claim, innermost
+from leverbook.traces.intervals import Intervals, innermost, uncovered_starts
 
 SPANS = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 15)), max_size=20).map(
     lambda pairs: sorted(
@@ -33,7 +33,7 @@ def test_arithmetic_agrees_with_sets_of_points(first, second):
 @given(SPANS)
 def test_first_claims_tile_the_union(spans):
     start, end = columns(spans)
-    assert points(first_claim(start, end), end) == sorted(set(points(start, end)))
+    assert points(uncovered_starts(start, end), end) == sorted(set(points(start, end)))
 
 
 @given(SPANS, SPANS)

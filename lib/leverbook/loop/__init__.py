@@ -11,9 +11,9 @@ from leverbook.loop.picker import Candidate
 from leverbook.loop.records import (
     caveats,
     conclusion,
+    final_verdict,
     iteration_fields,
     result_fields,
-    standing,
     winning_yaml,
     write_lessons,
 )
@@ -46,6 +46,7 @@ __all__ = [
     "check_mlflow",
     "conclusion",
     "decide",
+    "final_verdict",
     "format_interval",
     "format_ratio",
     "iteration_fields",
@@ -56,7 +57,6 @@ __all__ = [
     "reopen_campaign",
     "result_fields",
     "screened_runs",
-    "standing",
     "winning_edits",
     "winning_yaml",
     "workload_file",

@@ -74,7 +74,7 @@ class Campaign:
             run = runner.measure(name, Configuration())
         finally:
             changes = watch.changes() if watch else []
-            # What the user mends before starting again is no change of the run's.
+            # What the user fixes before starting again is no change of the run's.
             if watch and not (run or changes):
                 watch.forget()
         if not run:

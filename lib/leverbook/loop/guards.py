@@ -67,7 +67,7 @@ def miscounted(control: Measurement, candidate: Measurement) -> str | None:
     return None
 
 
-def unwitnessed(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
+def pair_not_in_samples(control: Measurement, candidate: Measurement, metric: Metric) -> str | None:
     """Say if a pair's figures claim a gain that the samples really consumed do not show."""
     if not (gains := _both_gains(control, candidate, metric)):
         return _counted_otherwise(control, candidate)
@@ -75,7 +75,7 @@ def unwitnessed(control: Measurement, candidate: Measurement, metric: Metric) ->
     return _disagreement(claimed, witnessed) if claimed > witnessed * _WITNESS_SLACK else None
 
 
-def unwitnessed_gain(
+def gain_not_in_samples(
     pairs: Sequence[tuple[Measurement, Measurement]], metric: Metric
 ) -> str | None:
     """Say if the second witness shows less than half of a gain that is about to be accepted."""
@@ -167,7 +167,7 @@ def less_work(control: Measurement, candidate: Measurement, metric: Metric) -> s
     return None
 
 
-def lost_its_loss(control: Measurement, candidate: Measurement) -> str | None:
+def loss_is_missing(control: Measurement, candidate: Measurement) -> str | None:
     """Say if the candidate alone shows no loss: it may have stopped training."""
     if control.losses and not candidate.losses:
         return (

@@ -55,7 +55,7 @@ class Lever:
     evidence: str = ""
     stack: Conditions = field(default_factory=Conditions)
     earlier: list[Finding] = field(default_factory=list)
-    mends: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
     startup_s: float = 0.0
 
@@ -241,9 +241,9 @@ def _problem(lever: Lever) -> str | None:
     for kind in lever.helps:
         if kind not in CLAIM_KINDS:
             return f"helps '{kind}', which is no kind of claim; {suggest(kind, CLAIM_KINDS)}"
-    for pattern in lever.mends:
+    for pattern in lever.fixes:
         if pattern not in PATTERNS:
-            return f"mends '{pattern}', which is no pattern; {suggest(pattern, PATTERNS)}"
+            return f"fixes '{pattern}', which is no pattern; {suggest(pattern, PATTERNS)}"
     for name in lever.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             return f"sets '{name}', which cannot name a variable; use letters, digits and '_'."

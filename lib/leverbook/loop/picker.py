@@ -130,7 +130,7 @@ def why_unpromising(lever: Lever, history: History) -> str | None:
     """Say that a lever meant for certain patterns has nothing to win, if the profile shows that."""
     analysis = history.profile_of(history.best)
     least = history.rule.min_gain * min(_cost(lever, history), _MOST_COST)
-    if not (lever.mends and analysis and analysis.has_trace) or history.setup.budget.try_all:
+    if not (lever.fixes and analysis and analysis.has_trace) or history.setup.budget.try_all:
         return None
     if lever.diagnostic or _status(lever, history.stack) == "accepted":
         return None
@@ -190,7 +190,7 @@ def _predict(lever: Lever, shares: dict[str, float], history: History) -> _Predi
         source = "The search" if lever in history.finalists else "Its catalog"
         return _Prediction(_saved(speedup), f"{source} predicts {format_ratio(speedup)}.")
     advice = analysis.advice if analysis else []
-    matching = [one for one in advice if one.pattern in lever.mends or lever.id in one.levers]
+    matching = [one for one in advice if one.pattern in lever.fixes or lever.id in one.levers]
     if matching:
         best = max(matching, key=lambda one: one.share)
         # Where the advice names its levers, the first of them goes first.
@@ -205,7 +205,7 @@ def _predict(lever: Lever, shares: dict[str, float], history: History) -> _Predi
         f"{CLAIM_KINDS[kind].phrase} ({share:.1%})" for kind, share in addressed.items()
     )
     reason = f"At best it wins back the time that goes to {claims}."
-    weight = BEST_CASE_WEIGHT if advice and lever.mends else 1.0
+    weight = BEST_CASE_WEIGHT if advice and lever.fixes else 1.0
     return _Prediction(sum(addressed.values()), reason, list(addressed), weight)
 
 

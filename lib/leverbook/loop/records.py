@@ -44,7 +44,7 @@ class FinalVerdict:
     reason: str
 
 
-def standing(step: Iteration, finale: FinalChecks) -> FinalVerdict:
+def final_verdict(step: Iteration, finale: FinalChecks) -> FinalVerdict:
     """Return a tried lever's verdict once the final checks have had their say."""
     checks = finale
     if not (outcome := step.outcome):
@@ -224,7 +224,7 @@ def _lever_fields(step: Iteration, checks: FinalChecks) -> dict[str, Any]:
     decision = step.decision
     return {
         "id": step.lever.id,
-        **vars(standing(step, checks)),
+        **vars(final_verdict(step, checks)),
         "iteration": step.number,
         "picked_because": step.pick.reason,
         "predicted_speedup": step.pick.predicted_speedup,
@@ -235,7 +235,7 @@ def _lever_fields(step: Iteration, checks: FinalChecks) -> dict[str, Any]:
 
 
 def _learned(step: Iteration, checks: FinalChecks, history: History) -> Lever:
-    stands = standing(step, checks)
+    stands = final_verdict(step, checks)
     statuses: dict[str, Status] = {
         "accept": "accepted",
         "replaced": "accepted" if checks.speedup else "inconclusive",

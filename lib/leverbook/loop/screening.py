@@ -11,7 +11,7 @@ from leverbook.loop.history import History
 from leverbook.loop.levers import Lever
 from leverbook.loop.measurement import Measurement
 from leverbook.loop.search import Screened, Search, Settings, default_runs
-from leverbook.loop.trial import Pair, flaw_of, format_ratio
+from leverbook.loop.trial import Pair, forced_verdict, format_ratio
 
 # The next is tried only if the one before it was not accepted.
 MAX_FINALISTS = 3
@@ -74,7 +74,7 @@ def _search(history: History) -> Search:
 def _problem(run: Measurement, originals: list[Measurement], history: History) -> str | None:
     if run.crash:
         return run.crash
-    if flaw := flaw_of(Pair(originals[0], run), history.rule.metric):
+    if flaw := forced_verdict(Pair(originals[0], run), history.rule.metric):
         return flaw.reason
     if has_diverged(originals[0], run):
         return "The training diverged."

@@ -120,7 +120,7 @@ def why_no_op(lever: Lever, facts: Facts | None) -> str | None:
     """Say why the lever would change nothing in a job of which these facts are known."""
     if facts is None:
         return None
-    if facts.get("torch") is False and (lever.hook and lever.mends):
+    if facts.get("torch") is False and (lever.hook and lever.fixes):
         return "No PyTorch training was seen in the job."
     checks = [(check, "") for need in lever.needs for check in _BY_NEED[need]]
     for name, wanted in lever.env.items():
@@ -131,7 +131,7 @@ def why_no_op(lever: Lever, facts: Facts | None) -> str | None:
     for check, wanted in checks:
         if check.fact in facts and check.is_no_op(facts[check.fact], wanted):
             return check.reason.format(facts[check.fact])
-    for name, (fact, reason) in _AT_LEAST.items() if lever.mends else ():
+    for name, (fact, reason) in _AT_LEAST.items() if lever.fixes else ():
         wanted = lever.env.get(name) or ""
         if wanted.isdecimal() and (facts.get(fact) or 0) > int(wanted):
             return reason.format(facts[fact])

@@ -10,13 +10,13 @@ from leverbook.loop.decision import MAX_PAIRS, MIN_GAIN, Decision, check_rule, c
 from leverbook.loop.guards import (
     LossCheck,
     check_loss,
+    gain_not_in_samples,
     has_diverged,
     less_work,
-    lost_its_loss,
+    loss_is_missing,
     miscounted,
     overstated,
-    unwitnessed,
-    unwitnessed_gain,
+    pair_not_in_samples,
 )
 from leverbook.loop.levers import Configuration
 from leverbook.loop.measurement import FOM_LABELS, Measurement, Metric
@@ -118,7 +118,7 @@ class Trial:
         """Return the verdict that a failed guard forces, whatever the timings say."""
         counted = self.counted
         # A flaw ends a trial, so only the latest pair can have one.
-        if counted and (flaw := flaw_of(counted[-1], self.rule.metric)):
+        if counted and (flaw := forced_verdict(counted[-1], self.rule.metric)):
             return flaw
         voids = [p.void.reason for p in self.pairs if p.void and p.void.cause == "platform"]
         if len(voids) >= MAX_VOID_PAIRS:
@@ -143,7 +143,7 @@ class Trial:
         if loss.status == "worse":
             return Outcome("reject", "It harms the loss, whatever its speed.", decision, loss)
         if decision.verdict == "accept":
-            if doubt := unwitnessed_gain(runs, self.rule.metric) or overstated(runs):
+            if doubt := gain_not_in_samples(runs, self.rule.metric) or overstated(runs):
                 return Outcome("not_applied", doubt)
             against = list(zip(self.originals, (run for _, run in runs), strict=False))
             if (total := check_loss(against, self.rule.loss_tolerance)).status == "worse":
@@ -172,7 +172,7 @@ class Trial:
         )
 
 
-def flaw_of(pair: Pair, metric: Metric) -> Outcome | None:
+def forced_verdict(pair: Pair, metric: Metric) -> Outcome | None:
     """Return the verdict that one pair forces, if its candidate failed or broke a guard."""
     run = pair.candidate
     if run.crash:
@@ -185,7 +185,9 @@ def flaw_of(pair: Pair, metric: Metric) -> Outcome | None:
         return Outcome("reject", f"It did less work, which is no gain. {shortfall}")
     if not run.speed(metric):
         return Outcome("not_applied", no_figure(run, metric))
-    if doubt := lost_its_loss(pair.control, run) or unwitnessed(pair.control, run, metric):
+    if doubt := loss_is_missing(pair.control, run) or pair_not_in_samples(
+        pair.control, run, metric
+    ):
         return Outcome("not_applied", doubt)
     return None
 

@@ -1,6 +1,5 @@
 """Project memory and step time at any scale, and search for the best parallel layout."""
 
-from leverbook.planning.advice import consult
 from leverbook.planning.anchors import anchor_errors, calibrate, load_anchors
 from leverbook.planning.calibration import Calibration
 from leverbook.planning.clusters import load_cluster
@@ -8,6 +7,7 @@ from leverbook.planning.exports import write_exports
 from leverbook.planning.job import Job, define_job
 from leverbook.planning.models import load_model
 from leverbook.planning.projection import project
+from leverbook.planning.proposals import consult
 from leverbook.planning.search import Search
 
 __all__ = [

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from leverbook.errors import InputError
+from leverbook.planning.layer_patterns import layers_by_chunk
 from leverbook.planning.layouts import V_SCHEDULES, Layout
-from leverbook.planning.patterns import layers_by_chunk
 from leverbook.schema import convert, read_yaml
 
 PRIMUS_SCHEDULES = {

@@ -8,6 +8,7 @@ from typing import Any
 
 from leverbook.errors import InputError
 from leverbook.planning import mixers
+from leverbook.planning.layer_patterns import layer_flags
 from leverbook.planning.layer_types import (
     DENSE,
     EXPERTS,
@@ -20,7 +21,6 @@ from leverbook.planning.layer_types import (
     with_layers,
 )
 from leverbook.planning.megatron import Arguments
-from leverbook.planning.patterns import layer_flags
 from leverbook.planning.shapes import Shape
 
 # Many files name a tokenizer in place of a vocabulary. The first pattern that matches wins.

@@ -45,7 +45,7 @@ def find_hang(waits: Waits, stacks: Mapping[int, Stack]) -> Hang:
     )
 
 
-def odd_by_habit(waits: Waits, calls: Mapping[int, Call]) -> list[int]:
+def ranks_off_pattern(waits: Waits, calls: Mapping[int, Call]) -> list[int]:
     """Return the ranks that broke their pattern of calls, if all the others kept theirs."""
     departs = {rank: waits.departs_from_habit(rank, call) for rank, call in calls.items()}
     is_clear = set(departs.values()) == {True, False}
@@ -75,7 +75,7 @@ def _mismatch(waits: Waits) -> Hang | None:
         return None
     calls = min(differing, key=lambda found: min((c.time_ns, c.number) for c in found.values()))
     signatures = {rank: call.op.signature for rank, call in calls.items()}
-    odd = minority(signatures) or odd_by_habit(waits, calls)
+    odd = minority(signatures) or ranks_off_pattern(waits, calls)
     sides = defaultdict(list)
     for rank, signature in signatures.items():
         sides[signature].append(rank)
@@ -279,7 +279,7 @@ def _deadlock(waits: Waits, stacks: Mapping[int, Stack], call: Call) -> Hang:
         if lagging := [rank for rank in waits.stale if rank not in waits.pending]:
             return _blame(waits, stacks, lagging, call, lagging)
         return _never_ended(waits, call, _waiting_in(waits, call))
-    odd = odd_by_habit(waits, heads)
+    odd = ranks_off_pattern(waits, heads)
     told = []
     for place, _ in places.most_common(4):
         ranks = [rank for rank, head in heads.items() if (head.group, head.number) == place]

@@ -1,6 +1,7 @@
 """PyTorch profiler traces: read them, link GPU work to its cause, and sum it over ranks."""
 
 from leverbook.traces.activity import IDLE_KINDS, KINDS
+from leverbook.traces.call_sites import NO_LAUNCH
 from leverbook.traces.categories import category_of, portable_name
 from leverbook.traces.costs import FAMILIES, MATRIX_FAMILIES, read_op_models
 from leverbook.traces.counters import counter_table, measured_table
@@ -34,7 +35,6 @@ from leverbook.traces.ranks import (
 from leverbook.traces.recording import Recording, read_recording
 from leverbook.traces.replayed_job import ReplayedJob
 from leverbook.traces.replayed_rank import ReplayedRank
-from leverbook.traces.sites import NO_LAUNCH
 from leverbook.traces.step_graph import Change
 from leverbook.traces.step_tasks import Task
 from leverbook.traces.stragglers import Straggler, find_straggler, is_pipeline_bound, lateness_table

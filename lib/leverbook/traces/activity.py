@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from leverbook.traces.intervals import Intervals, bounds, first_claim, innermost
+from leverbook.traces.intervals import Intervals, bounds, innermost, uncovered_starts
 from leverbook.traces.link import CLOCK_SLACK_NS
 from leverbook.traces.model import WORK_KINDS, Trace, is_kind, named
 from leverbook.traces.steps import stale_events, step_marks, unrecorded_time
@@ -68,7 +68,7 @@ def _claim(free: Intervals, start: np.ndarray, end: np.ndarray, rows: np.ndarray
     """Give the free time to the events that cover it; the earliest takes an overlap."""
     order = np.argsort(start, kind="stable")
     start, end = start[order], end[order]
-    starts, ends, owner = free.clip(first_claim(start, end), end)
+    starts, ends, owner = free.clip(uncovered_starts(start, end), end)
     return starts, ends, rows[order][owner]
 
 

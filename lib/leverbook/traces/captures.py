@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from leverbook.traces.call_sites import Site, launch_sites
 from leverbook.traces.categories import category_of
-from leverbook.traces.intervals import bounds, first_claim
+from leverbook.traces.intervals import bounds, uncovered_starts
 from leverbook.traces.link import ENQUEUES_WORK, GRAPH_LAUNCH
 from leverbook.traces.model import Replayed, Trace, named, names_at, pick
 from leverbook.traces.places import Moments, around
-from leverbook.traces.sites import Site, launch_sites
 
 CAPTURE_FOLDER = "capture_traces"
 MAX_CAPTURE_FILES = 256
@@ -99,7 +99,9 @@ def _graphs(capture: Trace) -> list[_Graph]:
     rows = np.flatnonzero(named(calls, ENQUEUES_WORK))
     rows = rows[np.lexsort((-end[rows], start[rows]))]
     # A driver call inside a runtime call is the same launch.
-    is_inner = named(calls, "^cu[A-Z]")[rows] & (first_claim(start[rows], end[rows]) >= end[rows])
+    is_inner = named(calls, "^cu[A-Z]")[rows] & (
+        uncovered_starts(start[rows], end[rows]) >= end[rows]
+    )
     rows = rows[~is_inner]
     site, sites = launch_sites(capture, rows)
     kernels = calls["kernel"].array[rows].tolist() if "kernel" in calls else [_UNNAMED] * len(rows)

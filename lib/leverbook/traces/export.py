@@ -13,7 +13,7 @@ import pandas as pd
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, replacing
-from leverbook.traces.finding import EXPORT_MARK, is_export
+from leverbook.traces.discovery import EXPORT_MARK, is_export
 from leverbook.traces.intervals import Intervals, bounds
 from leverbook.traces.model import NS_PER_MS, Trace, is_kind, names_at, pick
 from leverbook.traces.ranks import clock_offsets, match_collectives

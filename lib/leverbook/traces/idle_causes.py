@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from leverbook.traces.activity import IDLE_KINDS, LOADER, launching_threads, main_thread
-from leverbook.traces.intervals import Intervals, bounds, enclosing, first_claim
+from leverbook.traces.intervals import Intervals, bounds, enclosing, uncovered_starts
 from leverbook.traces.model import NS_PER_MS, Trace, groups_of, is_kind, named, names_at, pick
 
 # Frames of PyTorch, the standard library and built-ins say less than the caller's own line.
@@ -73,7 +73,7 @@ def _dispatchers(
     )
     order = np.lexsort((-ends, begins))
     start, end, owner = Intervals(start, end).clip(
-        first_claim(begins[order], ends[order]), ends[order]
+        uncovered_starts(begins[order], ends[order]), ends[order]
     )
     owner = order[owner]
     op = np.append(ops, np.full(len(calls), -1))[owner]

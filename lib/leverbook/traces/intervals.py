@@ -84,7 +84,7 @@ def bounds(events: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return events["start_ns"].to_numpy(), events["end_ns"].to_numpy()
 
 
-def first_claim(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+def uncovered_starts(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """For intervals sorted by start, return where each begins to cover time of its own."""
     if not len(start):
         return start

@@ -10,6 +10,7 @@ import pandas as pd
 
 from leverbook.hardware import Gpu
 from leverbook.traces.activity import analysis_window, divide_time
+from leverbook.traces.call_sites import NO_LAUNCH, UNKNOWN_SITE, Site, launch_sites, op_sites
 from leverbook.traces.categories import category_of
 from leverbook.traces.costs import (
     FAMILIES,
@@ -20,11 +21,10 @@ from leverbook.traces.costs import (
     models_of,
     stated_cost,
 )
-from leverbook.traces.intervals import Intervals, bounds, enclosing, first_claim, shared_clock
+from leverbook.traces.intervals import Intervals, bounds, enclosing, shared_clock, uncovered_starts
 from leverbook.traces.link import repeated_events
 from leverbook.traces.model import NS_PER_MS, Trace, groups_of, is_kind, names_at, pick
 from leverbook.traces.roofline import roofline
-from leverbook.traces.sites import NO_LAUNCH, UNKNOWN_SITE, Site, launch_sites, op_sites
 from leverbook.traces.steps import find_steps
 
 
@@ -117,7 +117,7 @@ def _gpu_work(trace: Trace) -> tuple[pd.DataFrame, list[Site], _Events]:
     extent = np.maximum.reduceat(end[order], heads) - start[order][heads] if len(gpu) else heads
     shift = (np.cumsum(extent) - extent - start[order][heads])[np.cumsum(is_first) - 1]
     call_ns, first = np.empty(len(gpu), np.int64), np.empty(len(gpu), bool)
-    call_ns[order] = end[order] + shift - first_claim(start[order] + shift, end[order] + shift)
+    call_ns[order] = end[order] + shift - uncovered_starts(start[order] + shift, end[order] + shift)
     first[order] = is_first
 
     group, example = groups_of(site, gpu["name"].array.codes, gpu["kind"].array.codes)

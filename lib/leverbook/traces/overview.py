@@ -8,9 +8,9 @@ import pandas as pd
 from leverbook.errors import InputError
 from leverbook.schema import suggest
 from leverbook.traces.activity import KINDS
+from leverbook.traces.call_sites import NO_LAUNCH
 from leverbook.traces.recording import Recording
 from leverbook.traces.roofline import with_rates
-from leverbook.traces.sites import NO_LAUNCH
 from leverbook.traces.summary import Summary
 
 PLACES = ("phase", "annotation", "module")

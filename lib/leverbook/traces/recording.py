@@ -17,7 +17,7 @@ from leverbook.files import PathLike
 from leverbook.hardware import Gpu
 from leverbook.parallel import Executor
 from leverbook.traces.costs import read_op_models
-from leverbook.traces.finding import LOOKS_LIKE_TRACE, find_recordings, without_twins
+from leverbook.traces.discovery import LOOKS_LIKE_TRACE, find_recordings, without_twins
 from leverbook.traces.raw import NotATrace
 from leverbook.traces.summary import Summary, summarize_gpus
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from leverbook.errors import InputError
 from leverbook.traces.activity import IDLE_KINDS, KINDS, analysis_window, divide_time
-from leverbook.traces.intervals import Intervals, bounds, first_claim
+from leverbook.traces.intervals import Intervals, bounds, uncovered_starts
 from leverbook.traces.model import NS_PER_MS, Trace, groups_of, named, names_at
 from leverbook.traces.ops import find_work
 from leverbook.traces.steps import find_steps
@@ -103,7 +103,7 @@ class TraceViews:
 def _outermost(events: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
     start, end = (times[rows] for times in bounds(events))
     order = np.lexsort((-end, start))
-    return rows[order][first_claim(start[order], end[order]) < end[order]]
+    return rows[order][uncovered_starts(start[order], end[order]) < end[order]]
 
 
 def _bars(

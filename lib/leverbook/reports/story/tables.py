@@ -16,11 +16,11 @@ from leverbook.loop import (
     Iteration,
     Measurement,
     Trial,
+    final_verdict,
     format_interval,
     format_ratio,
     plan_final_checks,
     screened_runs,
-    standing,
 )
 
 _VERDICT_WORDS = {"accept": "accepted", "reject": "rejected", "not_applied": "not applied"}
@@ -63,7 +63,7 @@ def lever_table(history: History) -> pd.DataFrame:
     """Return a row for each iteration, with its speed over the original where it was timed."""
     checks, level, rows = plan_final_checks(history), 1.0, []
     for step in history.iterations:
-        stands, predicted = standing(step, checks), step.pick.predicted_speedup
+        stands, predicted = final_verdict(step, checks), step.pick.predicted_speedup
         decision = step.decision
         ratios = {
             name: level * getattr(decision, name) if decision else None

@@ -22,7 +22,7 @@ _ARGS = re.compile(rb'"args"\s*:\s*\{(?:[^{}]*\}(?=\s*[,}])|.*\}(?=\s*\}))', re.
 _CORRELATION = re.compile(rb'"correlation"\s*:\s*(\d+)\s*[,}]')
 
 
-def mendings(event: bytes) -> Iterator[tuple[bytes, list[str]]]:
+def repaired_versions(event: bytes) -> Iterator[tuple[bytes, list[str]]]:
     """Yield ever more mended versions of an event, each with the faults mended so far."""
     faults: list[str] = []
     for fault, mend in _MENDERS:

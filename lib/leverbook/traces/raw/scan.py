@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from leverbook.errors import InputError
-from leverbook.traces.raw.repair import EVENT_KEYS, mendings
+from leverbook.traces.raw.repair import EVENT_KEYS, repaired_versions
 from leverbook.traces.raw.source import read_pieces
 
 Event = TypeVar("Event")
@@ -246,7 +246,7 @@ class Scan(Generic[Event]):
     def _mend(self, event: bytes, ends_file: bool) -> list[Event]:
         self.damage["unreadable"] += event.count(b"\0") // _USUAL_EVENT_BYTES * (not ends_file)
         if len(event) <= _MAX_MENDED_BYTES:
-            for mended, faults in mendings(event):
+            for mended, faults in repaired_versions(event):
                 with suppress(_Unfinished):
                     if (found := self._decode(mended)) is not None:
                         self.damage.update(set(faults))
@@ -292,7 +292,9 @@ class Scan(Generic[Event]):
 def _first_value(text: str) -> Any:
     """Return the JSON value that `text` starts with, mended if need be; None if it cannot be."""
     decoder = json.JSONDecoder(strict=False)
-    mended = (version.decode() for version, _ in mendings(text[:_MAX_MENDED_BYTES].encode()))
+    mended = (
+        version.decode() for version, _ in repaired_versions(text[:_MAX_MENDED_BYTES].encode())
+    )
     for version in chain([text], mended):
         with suppress(ValueError):
             return decoder.raw_decode(version)[0]
