@@ -27,7 +27,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     start, end = bounds(calls)
     chosen = named(calls, CALLS) & (rank.host_window.within(start, start + 1) > 0)
     frees = int((chosen & named(calls, "Free")).sum())
-    if frees < 2 or not _recurs(rank, start[chosen], end[chosen]):
+    if frees < 2 or not rank.is_compute.any() or not _recurs(rank, start[chosen], end[chosen]):
         return None
     time = Intervals.of(calls, chosen)
     api = "hip" if rank.is_amd else "cuda"

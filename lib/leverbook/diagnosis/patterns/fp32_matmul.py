@@ -25,8 +25,10 @@ _FP32_KERNELS = (
     r"|(dgrad|wgrad)\w*_engine\w*<float|implicit_convolve\w*<float"
 )
 _MATRIX_CORE_KERNELS = r"(?i)tf32|xf32|tensorop|s1688|s16816|h884|h1688|f16|fp16|half|f8|fp8|_S_MX_"
+# Tensile and cuBLAS's nvjet kernels spell their types in single letters.
+_16_BIT_KERNELS = r"f16|fp16|h884|h1688|h16816|_(BBS|BSS|HHS|HSS)_|nvjet_(sm\d+_)?[th]s[ths]_"
 _NO_MATRIX_CORES = re.compile(r"GTX|\b(K[248]0|[MP][46]0?|G?P100)\b")
-_FP16_ONLY = re.compile(r"V100|\bT4\b|RTX 20|TITAN (V|RTX)|Quadro (RTX|GV)")
+FP16_ONLY = re.compile(r"V100|\bT4\b|RTX 20[678]0|TITAN (V|RTX)|Quadro (RTX|GV)")
 
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
@@ -41,7 +43,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     tasks &= ~rank.same_call(on_cores)
     if not tasks.any():
         return None
-    if _FP16_ONLY.search(device) or (
+    if FP16_ONLY.search(device) or (
         (tasks & rank.matches("kernel", "^(volta|turing)_")).any() and not device
     ):
         narrow, levers = "float16", []
@@ -54,7 +56,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
             levers = ["tf32", "bf16_autocast"]
             change += ' To stay in fp32, allow TF32: `torch.set_float32_matmul_precision("high")`.'
     length = rank.graph.length
-    is_narrow = is_matrix & (np.isin(dtype, ["bf16", "fp16"]) | rank.matches("kernel", "f16|_BBS_"))
+    is_narrow = is_matrix & in_16_bits(rank)
     title, snippet = "Use mixed precision", autocast(narrow)
     if length[is_narrow & ~tasks].sum() > length[tasks].sum() / 4:
         title, snippet, levers = "Run the remaining fp32 products in 16 bits", "", []
@@ -78,6 +80,10 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
         explains=tasks,
         at_most_ns=length[tasks].sum(),
     )
+
+
+def in_16_bits(rank: ReplayedRank) -> np.ndarray:
+    return np.isin(rank.column("dtype"), ["bf16", "fp16"]) | rank.matches("kernel", _16_BIT_KERNELS)
 
 
 def autocast(dtype: str) -> str:

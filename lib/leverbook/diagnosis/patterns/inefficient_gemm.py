@@ -45,8 +45,8 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     }
     has_cause = np.isin(rank.group, [group for group, cause in causes.items() if cause])
     lost = np.bincount(rank.group[slow], (graph.length * (1 - best))[slow])
-    worst = int(np.argmax(slow & (rank.group == lost.argmax())))
-    cause, remedy = causes[lost.argmax()] or ("", "")
+    worst = int(np.argmax(slow & (rank.group == groups[lost[groups].argmax()])))
+    cause, remedy = causes[rank.group[worst]] or ("", "")
     if rank.is_amd:
         tuning = "let TunableOp pick the kernels with `PYTORCH_TUNABLEOP_ENABLED=1`"
         snippet = "export PYTORCH_TUNABLEOP_ENABLED=1"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from leverbook.diagnosis.patterns.fp32_matmul import FP16_ONLY, autocast
 from leverbook.diagnosis.patterns.inefficient_gemm import LARGE_KERNEL_NS
 from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
@@ -31,7 +32,8 @@ _NAMES = {
 
 def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | None:
     graph, efficiency, family = rank.graph, rank.column("efficiency", np.nan), rank.column("family")
-    slow = rank.is_compute & ~rank.explained & rank.runs_alone & (efficiency < limits.slow_below)
+    slow = rank.is_compute & ~rank.explained & rank.runs_alone
+    slow &= efficiency < min(limits.slow_below, _TARGET)
     slow &= rank.same_call(graph.length >= LARGE_KERNEL_NS) & np.isin(family, list(_NAMES))
     if not rank.has_gpu or not slow.any():
         return None
@@ -41,7 +43,8 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     slow &= family == worst
     top = rank.largest(slow).iloc[0]
     reached = np.average(efficiency[slow], weights=graph.length[slow])
-    change, snippet, levers = _remedy(rank, worst, top["op"])
+    is_fp32 = bool(np.isin(rank.column("dtype")[slow], ["fp32", "tf32"]).all())
+    change, snippet, levers = _remedy(rank, worst, top["op"], is_fp32)
     return Match(
         f"Try another {_NAMES[worst]} kernel",
         f"The {_NAMES[worst]} kernels take {a_step(rank, graph.length[slow].sum())} at "
@@ -57,11 +60,19 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     )
 
 
-def _remedy(rank: ReplayedRank, family: str, op: str) -> tuple[str, str | None, list[str]]:
+def _remedy(
+    rank: ReplayedRank, family: str, op: str, is_fp32: bool
+) -> tuple[str, str | None, list[str]]:
     compiled = "model = torch.compile(model)"
     if family == "attention" and not op.startswith("aten::"):
         other = "AITER" if rank.is_amd else "FlashAttention 3 or FlashInfer"
         return f"Switch the attention back end, for example to {other}.", None, []
+    is_old = FP16_ONLY.search(rank.trace.device.name or "")
+    if family == "attention" and is_fp32:
+        change = "Run attention in 16 bits: the faster back ends take no fp32. Check accuracy."
+        return change, autocast("float16" if is_old else "bfloat16"), []
+    if family == "attention" and is_old:
+        return "The other back ends need a newer GPU. Try a head size of 64 or 128.", None, []
     if family == "attention" and rank.is_amd:
         return (
             "Try the Composable Kernel back end, or AITER's flash attention.",

@@ -21,7 +21,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     sums = sums[~rank.issued_in(rank.ops("SyncBatchNorm"))[sums.index]]
     is_small = sums["bytes"] < limits.small_collective_mib * 2**20
     small = sums[is_small | sums["bytes"].isna() & (sums["transfer_ns"] < _SHORT_NS)]
-    if len(small) < limits.many_collectives * rank.steps:
+    if rank.serves or len(small) < limits.many_collectives * rank.steps:
         return None
     products_before = np.cumsum(rank.matches("category", "GEMM|Convolution|Attention"))
     back_to_back = (np.diff(products_before[np.sort(small.index)]) == 0).mean() > 0.4

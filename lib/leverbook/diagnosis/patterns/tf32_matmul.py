@@ -5,7 +5,7 @@ Not a job whose products are mostly in 16 bits already.
 
 from __future__ import annotations
 
-from leverbook.diagnosis.patterns.fp32_matmul import autocast
+from leverbook.diagnosis.patterns.fp32_matmul import autocast, in_16_bits
 from leverbook.diagnosis.patterns.match import (
     AdviceLimits,
     Match,
@@ -23,7 +23,7 @@ def find(rank: ReplayedRank, job: ReplayedJob, limits: AdviceLimits) -> Match | 
     length = rank.graph.length
     is_matrix = rank.is_compute & rank.matches("category", "GEMM|Convolution")
     tasks = is_matrix & ~rank.explained & rank.matches("kernel", _KERNELS)
-    if length[tasks].sum() <= length[is_matrix & rank.matches("kernel", "f16")].sum():
+    if length[tasks].sum() <= length[is_matrix & in_16_bits(rank)].sum():
         return None
     return Match(
         "Go from TF32 to bf16",
