@@ -5,9 +5,11 @@ import re
 import pytest
 
 from leverbook.diagnosis import WhatIf, advise, trace_claims
+from leverbook.reports.findings.claims import label_of
 from leverbook.traces import match_collectives, read_recording
 from support import profilers
 from support.profilers import WRITERS, Job
+from support.traces import analyzed as verified
 
 PYTORCH_ONLY = re.compile(r"torch|DataLoader|num_workers|with_stack|no_sync|DDP", re.I)
 
@@ -63,3 +65,11 @@ def test_real_recordings_get_advice_in_their_own_terms(data, name, framework, pa
     assert patterns <= {one.pattern for one in advice}
     assert not re.search(r"with_stack|torch\.profiler", words(claims, advice))
     assert framework == "PyTorch" or not PYTORCH_ONLY.search(words(claims, advice))
+
+
+def test_idle_time_without_host_calls_has_no_cause_unless_the_loader_is_marked(tmp_path):
+    (marked := tmp_path / "marked").mkdir()
+    result, _ = verified(profilers.rocpd(marked, Job(launches=False)))
+    assert result["diagnosis"] == "dataloader"
+    result, _ = verified(profilers.rocpd(tmp_path, Job(marks=False, launches=False)))
+    assert label_of(result["claims"][0]) == "Idle, cause unknown"

@@ -3,11 +3,12 @@
 import pytest
 import yaml
 
+from leverbook import diagnosis
 from leverbook.diagnosis import PATTERNS
 from leverbook.reports.findings import answer_sentence
 from support import ROOT
 from support.program import SQUARE, record
-from support.traces import analyzed, by_pattern
+from support.traces import analyzed, by_pattern, span, write
 
 MI300X = "AMD Instinct MI300X"
 TOKENS, SCORES, HEADS = [16384, 4096], [256, 1024, 1024], [256, 1024, 64]
@@ -309,3 +310,82 @@ def test_kernels_without_a_model_are_never_healthy(tmp_path):
     result, _ = run(tmp_path, lambda p, n, ill: [p.launch("my_kernel", 500) for _ in range(20)])
     assert (result["advice"], result["diagnosis"], result["modelled_share"]) == ([], "unknown", 0)
     assert "record_shapes=True" in result["why_unknown"]
+
+
+def test_a_trace_of_the_cpu_alone_is_never_healthy(tmp_path):
+    ops = [span("cpu_op", "aten::mm", 1000 * number, 999) for number in range(20)]
+    result, _ = analyzed(write(tmp_path / "t.json", ops))
+    assert (result["diagnosis"], result["modelled_share"]) == ("unknown", None)
+    assert "ProfilerActivity.CUDA" in result["why_unknown"]
+
+
+def test_idle_time_is_not_blamed_on_the_host_where_only_kernels_were_recorded(tmp_path):
+    kernels = [span("kernel", "gemm", 1000 * n, 250, tid=7, pid=0) for n in range(100)]
+    result, _ = analyzed(write(tmp_path / "t.json", kernels))
+    assert (
+        answer_sentence(result) == "75% of the time is idle, and the recording does not show why."
+    )
+    assert "ProfilerActivity.CPU" in result["claims"][0]["next_step"]
+
+
+def test_a_detector_that_fails_is_named_and_costs_no_other_advice(tmp_path, monkeypatch):
+    _, ill = run(tmp_path, slow_loader)
+    _, well = run(tmp_path, tuned, ill=False)
+    broken = PATTERNS["cold_start"]._replace(find=lambda *_: [][0])
+    monkeypatch.setitem(PATTERNS, "cold_start", broken)
+    assert diagnosis.advise(ill)[0].pattern == "slow_loader"
+    assert diagnosis.advise(well) == []
+    inputs = diagnosis.find_inputs(str(tmp_path), None)
+    result = diagnosis.analysis_result(
+        inputs, well.job.recording, [], [], failed_searches=well.warnings
+    )
+    assert result["diagnosis"] == "unknown"
+    assert "`cold_start` failed (IndexError" in result["why_unknown"]
+
+
+def test_an_ada_card_with_20_in_its_name_has_bf16(tmp_path):
+    result, _ = run(tmp_path, fp32_matmul, device="NVIDIA RTX 2000 Ada Generation")
+    assert "torch.bfloat16" in by_pattern(result)["fp32_matmul"]["snippet"]
+
+
+@pytest.mark.parametrize("narrow", ["nvjet_tst_256x128_64x4", "Cijk_Alik_Bljk_HHS_BH_MT256x128"])
+@pytest.mark.parametrize("wide", ["sm80_xmma_gemm_f32f32_f32f32", "sm90_xmma_gemm_f32f32_tf32f32"])
+def test_a_job_in_16_bits_is_not_told_to_turn_autocast_on(tmp_path, narrow, wide):
+    def job(p, n, ill):
+        for kernel in [narrow, narrow, wide] * 10:
+            p.launch(kernel, 300)
+
+    assert not any("autocast" in (one["snippet"] or "") for one in run(tmp_path, job)[0]["advice"])
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "words"),
+    [
+        ("NVIDIA H100 80GB HBM3", "float", "in 16 bits"),
+        ("Tesla V100-SXM2-32GB", "c10::Half", "newer"),
+    ],
+)
+def test_flash_attention_is_not_advised_where_it_cannot_run(tmp_path, device, dtype, words):
+    def job(p, n, ill):
+        inputs = {
+            "Input Dims": [[8, 1024, 16, 64]] * 3 + [[]] * 7,
+            "Input type": [dtype] * 3 + [""] * 5 + ["Scalar"] * 2,
+            "Concrete Inputs": [""] * 8 + ["0.", "0"],
+        }
+        with p.within("cpu_op", "aten::_efficient_attention_forward", **inputs):
+            p.launch("fmha_cutlassF", 20_000)
+
+    advice = by_pattern(run(tmp_path, job, device=device)[0])["slow_kernel"]
+    assert words in advice["change"] and "FLASH" not in str(advice["snippet"])
+
+
+def test_a_limit_above_the_kernels_own_target_fails_no_search(tmp_path):
+    def job(p, n, ill):
+        p.op("aten::add", [TOKENS], 100)
+        p.products(20, 195)
+        p.op("aten::native_layer_norm", [TOKENS], 120, "layer_norm_kernel")
+
+    _, what_if = run(tmp_path, job, ill=False)
+    what_if.limits = diagnosis.AdviceLimits(slow_below=0.99)
+    assert "slow_kernel" not in [one.pattern for one in diagnosis.advise(what_if)]
+    assert what_if.warnings == []

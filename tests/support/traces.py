@@ -39,6 +39,7 @@ def analyzed(source, verify=True, timed_step_s=None, **options):
     claims = diagnosis.trace_claims(recording, matched, replay=False)
     inputs = diagnosis.find_inputs(str(source), None)
     result = plain(diagnosis.analysis_result(inputs, recording, claims, diagnosis.advise(what_if)))
+    assert not what_if.warnings
     if verify:
         again = recheck.rederive(result["basis"], Executor("local", 1))
         result["claims"] = [recheck.judge(claim, again, 0.01) for claim in result["claims"]]

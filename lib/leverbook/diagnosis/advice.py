@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -68,29 +70,47 @@ class Advice:
 
 
 def advise(what_if: WhatIf) -> list[Advice]:
-    """Return the changes that are worth making, largest saving first."""
+    """Return the changes that are worth making, largest saving first.
+
+    A pattern whose search fails is left out, and named in `what_if.warnings`.
+    """
     job = what_if.job
     found: list[Advice] = []
     pacing: Advice | None = None
+    what_if.warnings = []
     for rank in job.ranks:
         rank.explained[:], rank.explained_host = False, Intervals.covering([], [])
     for name, pattern in PATTERNS.items():
-        matches = [pattern.find(rank, job, what_if.limits) for rank in job.ranks]
-        for rank, match in zip(job.ranks, matches, strict=True):
-            if match and match.explains is not None:
-                rank.explained |= match.explains
-            if match and match.explains_host is not None:
-                rank.explained_host |= match.explains_host
-        # A step that was timed without the profiler has none of a recording's faults.
-        if any(matches) and (pattern.side != "recording" or not what_if.is_timed):
-            found += filter(None, [advice := _priced(name, matches, job, what_if)])
-            pacing = advice if advice and any(m and m.sets_pace for m in matches) else pacing
+        with _surviving(name, what_if):
+            matches = [pattern.find(rank, job, what_if.limits) for rank in job.ranks]
+            for rank, match in zip(job.ranks, matches, strict=True):
+                if match and match.explains is not None:
+                    rank.explained |= match.explains
+                if match and match.explains_host is not None:
+                    rank.explained_host |= match.explains_host
+            # A step that was timed without the profiler has none of a recording's faults.
+            if any(matches) and (pattern.side != "recording" or not what_if.is_timed):
+                found += filter(None, [advice := _priced(name, matches, job, what_if)])
+                pacing = advice if advice and any(m and m.sets_pace for m in matches) else pacing
     for advice in found:
         if pacing and advice is not pacing and advice.changes_job and advice.rank is None:
             advice.after, advice.low_ms = [pacing.title], 0.0
     if job and not what_if.is_timed and not any(one.pattern == "cold_start" for one in found):
-        found += filter(None, [_cold_first_step(what_if)])
+        with _surviving("cold_start", what_if):
+            found += filter(None, [_cold_first_step(what_if)])
     return sorted(found, key=lambda advice: -advice.saving_ms)
+
+
+@contextmanager
+def _surviving(pattern: str, what_if: WhatIf) -> Iterator[None]:
+    """A trace that one detector did not foresee must not cost the user the other findings."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        what_if.warnings.append(
+            f"The search for the pattern `{pattern}` failed ({type(error).__name__}: {error}), so "
+            "advice may be missing. That is a bug in Leverbook; please report it."
+        )
 
 
 def _priced(

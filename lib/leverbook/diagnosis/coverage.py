@@ -23,7 +23,12 @@ def why_unknown(
     if remedy := first.source.lacks.get("launches"):
         return remedy
     if not recording.has_gpu:
-        return None if len(first.work) else "No op was recorded. Add `ProfilerActivity.CPU`."
+        if not len(first.work):
+            return "No op was recorded. Add `ProfilerActivity.CPU`."
+        return (
+            "Only the CPU was recorded, and its ops have no roofline, so slow ones cannot be "
+            "found. If the job uses a GPU, record it with `ProfilerActivity.CUDA` too."
+        )
     if (share := modelled_share(recording)) is None:
         return "The trace holds no compute kernel."
     if share < min_modelled_share:

@@ -30,8 +30,13 @@ def analysis_result(
     comm_kernels: Sequence[str] = (),
     healthy_below: float = HEALTHY_BELOW,
     min_modelled_share: float = MIN_MODELLED_SHARE,
+    failed_searches: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Return what the traces give to `result.json`, with every finding still to be verified."""
+    """Return what the traces give to `result.json`, with every finding still to be verified.
+
+    `failed_searches` are the what-if's warnings. With any, the run is not called healthy.
+    """
+    unknown = why_unknown(recording, inputs.failure, min_modelled_share)
     stakes = {entry.pattern: entry.stake for entry in advice}
     result = {
         "path": inputs.path,
@@ -40,7 +45,7 @@ def analysis_result(
         "profiler": recording.shown[0].source.profiler if recording.shown else None,
         "diagnosis": None,
         "withheld": recording.withheld,
-        "why_unknown": why_unknown(recording, inputs.failure, min_modelled_share),
+        "why_unknown": " ".join(filter(None, [unknown, *failed_searches])) or None,
         "run_failure": inputs.failure,
         "healthy_below": healthy_below,
         "modelled_share": modelled_share(recording),

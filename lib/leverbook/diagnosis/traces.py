@@ -96,7 +96,8 @@ def _attainable(gpu: Gpu) -> dict[str, Any]:
 
 
 def _where(op: str, frame: str) -> str:
-    return " at ".join(filter(None, [op.partition("#_")[0], frame]))
+    name = "the loader" if op == "leverbook::loader" else op.partition("#_")[0]
+    return " at ".join(filter(None, [name, frame]))
 
 
 def _idle_claim(recording: Recording, kind: str, share: float, rows: pd.DataFrame) -> Claim:
@@ -106,7 +107,14 @@ def _idle_claim(recording: Recording, kind: str, share: float, rows: pd.DataFram
     # Without host calls, only a marked loader explains idle time.
     doubt = kind != "dataloader" and recording.judged[0].source.lacks.get("launches")
     evidence = evidence or [f"{rows['ms'].sum():,.2f} ms outside any op or annotation"]
-    details = {"doubt": doubt} if doubt else {}
+    details: dict[str, Any] = {"doubt": doubt} if doubt else {}
+    first = recording.judged[0]
+    lacks_ops = first.source.profiler == "PyTorch" and not first.has_host_ops
+    if doubt or (kind == "host_other" and lacks_ops and not len(named)):
+        details["is_unexplained"] = True
+        finding = "No op was recorded, so the trace cannot show what the host does meanwhile."
+        next_step = "Record again with `ProfilerActivity.CPU` among the activities."
+        evidence = evidence if len(named) else [f"{rows['ms'].sum():,.2f} ms in all"]
     return Claim(kind, share, finding, next_step, evidence, details=details)
 
 

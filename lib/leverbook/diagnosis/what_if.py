@@ -39,6 +39,8 @@ class WhatIf:
         # What savings are taken off: a step, or the whole trace where it has none.
         self.step_ms: float | None = None
         self.unchanged_ms = job.step_ms()
+        # A sentence for each pattern that `advise` could not look for.
+        self.warnings: list[str] = []
         self._overhead = [profiler_overhead.overhead_ns(rank) for rank in job.ranks]
         # The steps without a change, by how many times the profiler's estimated cost is taken off.
         self._before_ms = {0.0: self.unchanged_ms}

@@ -46,6 +46,11 @@ def idle(
                 "Load in the background: give the DataLoader num_workers=4 or more and "
                 f"persistent_workers=True{', with pin_memory=True' if has_gpu else ''}.",
             )
+        if "MultiProcessing" not in op:
+            return (
+                f"{waits} for the next batch{at}.",
+                "Prepare batches in the background, a few ahead of the step that needs them.",
+            )
         return (
             f"{waits} for its loader workers to deliver a batch.",
             "Raise num_workers and prefetch_factor if cores are free; otherwise cache or "
@@ -68,7 +73,8 @@ def idle(
     return (
         f"{subject} code outside any op{place}.",
         "Move logging, checkpoints and other Python work off the step."
-        + " Record again with with_stack=True to see the line." * (not frame),
+        + " Record again with with_stack=True to see the line."
+        * (rows["frame"] == "").all().item(),
     )
 
 

@@ -45,6 +45,7 @@ def show_idle(recording: Recording, idle: pd.DataFrame) -> None:
     if not _has_timeline(recording):
         return
     notable = with_labels(idle[idle["share"] >= _NOTABLE_SHARE])
+    notable = notable.replace({"op": {"leverbook::loader": "(the loader)"}})
     columns = {"label": "Cause", "op": "Op or annotation", "frame": "Python line"}
     show_table(notable, {**filled_columns(notable, columns), "ms": "ms", **_SHARE}, limit=10)
     say(describe_launches(launch_figures(recording)))

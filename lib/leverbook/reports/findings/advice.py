@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from leverbook.diagnosis import GAPS_KEPT, Advice, WhatIf
-from leverbook.reports.display import format_number, prose, say, show_table
+from leverbook.reports.display import alert, format_number, prose, say, show_table
 from leverbook.stage import show_html
 from leverbook.telemetry import listing
 
@@ -50,6 +50,7 @@ def _place(entry: Entry) -> str:
 
 def show_advice(advice: Sequence[Advice], what_if: WhatIf) -> None:
     """Show every piece of advice with its ops, shapes, kernels and modules."""
+    alert(*what_if.warnings)
     if what_if.job and not advice:
         say(f"No known pattern would save {what_if.limits.min_saving_share:.0%} of the time.")
     if advice and what_if.job.ranks[0].lacks_stacks:

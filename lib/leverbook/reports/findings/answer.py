@@ -64,6 +64,10 @@ def _verdict(result: Result) -> str:
     if diagnosis == "unverified":
         return "No verdict: the main findings have not been verified."
     if diagnosis == "unknown":
+        standing = (claim for claim in result["claims"] if claim["verdict"] != "refuted")
+        idle = (c["share"] for c in standing if c.get("details", {}).get("is_unexplained"))
+        if (share := sum(idle)) >= WORTH_A_HEADLINE:
+            return _unexplained(share)
         return "No bottleneck was found, but too little is known to call this run healthy."
     if diagnosis == "healthy":
         return _without_a_bottleneck(result)
@@ -77,11 +81,17 @@ def _verdict(result: Result) -> str:
         return _promise(advice[0], result)
     if claim["source"] == "telemetry":
         return f"The GPUs are often idle: {claim['share']:.0%} of the time is at stake."
+    if claim.get("details", {}).get("is_unexplained"):
+        return _unexplained(claim["share"])
     cause = f"waiting for {late}" if diagnosis == "straggler" and late else None
     sentence = f"{claim['share']:.0%} of the time goes to {cause or CLAIM_KINDS[diagnosis].phrase}"
     if _is_advised(result) and diagnosis in _KERNEL_KINDS:
         sentence += f", but no known change would save {WORTH_A_HEADLINE:.0%}"
     return f"{sentence}." + f" The other ranks wait for {late}." * bool(late and not cause)
+
+
+def _unexplained(share: float) -> str:
+    return f"{share:.0%} of the time is idle, and the recording does not show why."
 
 
 def _promise(best: Finding, result: Result) -> str:
@@ -123,11 +133,12 @@ def _subject(result: Result) -> str:
         return "A simulated job with planted faults. Set `path` to analyze a trace of your own."
     if result.get("stage") == "run":
         return ""
+    source = result.get("telemetry_source")
     if path := result.get("path"):
         profiler = result.get("profiler") or "PyTorch"
         recorded = f", recorded by {profiler}" * (profiler != "PyTorch")
-        return f"Analysis of `{Path(*Path(path).parts[-2:])}`{recorded}"
-    source = result.get("telemetry_source")
+        sampled = f", with telemetry from `{source}`" * bool(source)
+        return f"Analysis of `{Path(*Path(path).parts[-2:])}`{recorded}{sampled}"
     return "Analysis of telemetry" + f" from `{source}`" * bool(source)
 
 
@@ -145,7 +156,10 @@ def _notes(result: Result) -> list[str]:
         notes.append(
             f"Ranks also wait {largest[0]['share']:.0%} of the time. {largest[0]['finding']}"
         )
-    if result.get("why_unknown") and not failure:
+    # That a CPU has no roofline matters only where nothing else was found.
+    is_cpu_only = bool(result.get("ranks")) and not any(r["timeline_ms"] for r in result["ranks"])
+    is_moot = failure or (is_cpu_only and result["diagnosis"] != "unknown")
+    if result.get("why_unknown") and not is_moot:
         notes.append(result["why_unknown"])
     elif (share := result.get("modelled_share")) is not None:
         notes.append(f"{share:.0%} of the kernel time has a FLOP or byte model.")

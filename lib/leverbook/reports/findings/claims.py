@@ -18,6 +18,8 @@ KIND_LABELS = {name: kind.label for name, kind in CLAIM_KINDS.items()}
 def label_of(claim: Claim) -> str:
     if claim.get("source") == "telemetry" and claim["share"] is not None:
         return "Idle GPUs"
+    if claim.get("details", {}).get("is_unexplained"):
+        return "Idle, cause unknown"
     return KIND_LABELS.get(claim["kind"]) or str(claim["kind"])
 
 
