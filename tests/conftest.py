@@ -32,9 +32,10 @@ def private_homes(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def interruptible_children():
-    """A shell starts a background job with SIGINT ignored, and its children would inherit that."""
-    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: None)
+    """A background job ignores SIGINT, nohup ignores SIGHUP, and children would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,13 @@ and the large files that nothing reads were left out.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from leverbook.hardware.partitions import Sweep, compare_modes
-from leverbook.jobs import load_workload, read_run
+from leverbook.jobs import example_workload, load_workload, read_run
 from leverbook.reports import history
 from support import leverbook, read_result
 
@@ -58,6 +59,15 @@ def test_an_analysis_is_verified_again(project):
 
 
 LONG = pytest.mark.long
+
+
+@LONG
+def test_run_verifies_with_a_copy_of_the_released_analyze_notebook(project):
+    pytest.importorskip("torch")
+    command = ["--steps=8", sys.executable, example_workload("ddp").with_name("train.py")]
+    done = leverbook("run", "--notebooks", V1 / "notebooks", "--out=new", *command, cwd=project)
+    assert done.returncode == 0, done.stderr
+    assert read_result(project / "new")["claims"][0]["verdict"] == "verified"
 
 
 @pytest.mark.slow
