@@ -64,7 +64,8 @@ LONG = pytest.mark.long
 @LONG
 def test_run_verifies_with_a_copy_of_the_released_analyze_notebook(project):
     pytest.importorskip("torch")
-    command = ["--steps=8", sys.executable, example_workload("ddp").with_name("train.py")]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = ["--steps=8", *torchrun, example_workload("ddp").with_name("train.py")]
     done = leverbook("run", "--notebooks", V1 / "notebooks", "--out=new", *command, cwd=project)
     assert done.returncode == 0, done.stderr
     assert read_result(project / "new")["claims"][0]["verdict"] == "verified"

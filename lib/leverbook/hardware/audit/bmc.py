@@ -51,7 +51,8 @@ def ask_password(user: str) -> str:
     if password := os.environ.get(PASSWORD_VARIABLE):
         return password
     try:
-        if sys.stdin.isatty() or "ipykernel" in sys.modules:
+        # A kernel puts its own prompt in getpass's place.
+        if sys.stdin.isatty() or getpass.getpass.__module__ != "getpass":
             password = getpass.getpass(f"BMC password for {user}: ")
     except (EOFError, NotImplementedError):
         pass
