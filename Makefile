@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUN ?=
+PIP_FLAGS ?=
 
 # The tests start Python hundreds of times, and each start would compile again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/leverbook analyze $(if $(RUN),"$$RUN")
 
 test: .venv/installed-test
-	$(BIN)/pytest -n 2 --dist loadfile --nbmake -m "not long" tests notebooks
+	$(BIN)/pytest -n 3 --dist loadfile --nbmake -m "not long" tests notebooks
 
 test-quick: .venv/installed-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not long" tests
@@ -39,5 +40,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/python
-	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[test,lint]'
 	touch $@ .venv/installed

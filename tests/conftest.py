@@ -60,6 +60,19 @@ def browser():
         chromium.close()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give tests the marks that follow from others, before `-m` selects among them."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("long_after_first"):
+            if item.function in seen:
+                item.add_marker("long")
+            seen.add(item.function)
+        if {"browser", "data"} & {*getattr(item, "fixturenames", ())}:
+            item.add_marker("slow")
+
+
 def pytest_terminal_summary(terminalreporter):
     """End by saying what was not tested, and why."""
     skipped = terminalreporter.stats.get("skipped", [])

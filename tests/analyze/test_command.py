@@ -127,6 +127,7 @@ def test_text_from_a_trace_stays_text(tmp_path, browser):
         ("damaged-traces/missing_stream.json", "withheld", "Record again"),
     ],
 )
+@pytest.mark.long_after_first
 def test_real_trace_gives_a_report(data, tmp_path, browser, name, diagnosis, words):
     done = leverbook("analyze", data / name, "--out", tmp_path)
     assert done.returncode == 0, done.stderr

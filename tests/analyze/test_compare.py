@@ -63,6 +63,7 @@ def test_vendors_line_up(data):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_command_puts_the_loader_first(data, tmp_path, browser):
     pair = [data / "traces" / f"v100_resnet50_workers{count}.json.gz" for count in (0, 4)]
     done = leverbook("compare", *pair, "--out", tmp_path)

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pandas as pd
 import pytest
@@ -13,6 +14,8 @@ from support.cluster import running_cluster
 from support.traces import planted
 
 pytestmark = pytest.mark.slow
+WORKER = [sys.executable, "-m", "distributed.cli.dask_worker", "--no-nanny", "--no-dashboard"]
+WORKER += ["--host=127.0.0.1", "--nthreads=1"]
 
 
 def dying_reader():
@@ -47,26 +50,33 @@ def test_a_file_that_a_broken_pool_never_began_still_gets_its_retry(tmp_path):
     assert Executor(workers=2).map(dying_reader(), paths, "Reading")[2] == "once"
 
 
-def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_path):
+@contextmanager
+def dask_with_one_worker(allowed_failures):
+    """A shell replaces the worker. Dask's nanny gives up on one that dies as it starts."""
     distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None}
+    options["scheduler_kwargs"] = {"allowed_failures": allowed_failures}
+    with distributed.LocalCluster(**options) as cluster:
+        address = cluster.scheduler_address
+        command = ["sh", "-c", 'while :; do "$@"; done', "sh", *WORKER, address]
+        with subprocess.Popen(command, start_new_session=True) as shell:
+            try:
+                yield Executor(address)
+            finally:
+                os.killpg(shell.pid, signal.SIGKILL)
+
+
+def test_scheduler_address_gives_equal_results_and_survives_lost_workers(tmp_path):
     folder = planted(tmp_path / "job", ranks=3, loader_ms=60)
-    with distributed.LocalCluster(
-        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-    ) as cluster:
-        executor = Executor(cluster.scheduler_address)
+    with dask_with_one_worker(allowed_failures=1) as executor:
         remote = traces.rank_table(traces.read_recording(folder, executor=executor))
         assert_survives_lost_workers(executor, tmp_path)
-        # Dask cannot close a cluster while it is replacing a worker.
-        cluster.wait_for_workers(1)
     fresh = planted(tmp_path / "again", ranks=3, loader_ms=60)
     pd.testing.assert_frame_equal(remote, traces.rank_table(traces.read_recording(fresh)))
 
 
 def test_a_file_that_dask_gave_up_on_is_tried_alone(tmp_path):
-    distributed = pytest.importorskip("distributed")
-    options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(scheduler_kwargs={"allowed_failures": 0}, **options) as cluster:
-        executor = Executor(cluster.scheduler_address)
+    with dask_with_one_worker(allowed_failures=0) as executor:
         assert executor.map(dying_reader(), [tmp_path / "once"], "Reading") == ["once"]
 
 
@@ -76,14 +86,14 @@ def test_a_cluster_whose_last_worker_dies_is_given_up(tmp_path, monkeypatch):
     options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**options) as cluster:
         address = cluster.scheduler_address
-        command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--no-nanny"]
-        with subprocess.Popen([*command, "--no-dashboard", "--host", "127.0.0.1"]) as worker:
+        with subprocess.Popen([*WORKER, address]) as worker:
             cluster.wait_for_workers(1)
             with pytest.raises(InputError, match="had no worker for 1 s"):
                 Executor(address).map(dying_reader(), [tmp_path / "always"], "Reading")
     assert worker.returncode == -signal.SIGKILL
 
 
+@pytest.mark.long
 def test_slurm_gives_the_local_results(tmp_path):
     pytest.importorskip("dask_jobqueue")
     folder = planted(tmp_path / "job", ranks=4, logging_ms=0, late_ms={2: 20})

@@ -67,6 +67,7 @@ def home(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_run_table_gathers_the_scraps(home, tmp_path):
     (row,) = run_table(home / "outputs").to_dict("records")
     assert (row["run"], row["stage"], row["diagnosis"]) == ("first", "analyze", "dataloader")
@@ -74,6 +75,7 @@ def test_run_table_gathers_the_scraps(home, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_without_a_browser_the_widgets_are_filled_and_ask_nothing_back(tmp_path, monkeypatch):
     # A reply that nbclient sends while it waits for a cell can make it miss the cell's end.
     monkeypatch.setattr("nbclient.output_widget.OutputWidget.send", replies := Mock())
@@ -90,6 +92,7 @@ def lab(home):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_changing_a_widget_in_jupyterlab_changes_the_chart(lab, home, browser):
     page = browser.new_page(viewport={"width": 1400, "height": 3600})
     page.set_default_timeout(120_000)

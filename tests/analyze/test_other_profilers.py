@@ -27,6 +27,7 @@ def words(claims, advice):
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.slow
 def test_every_format_gets_the_advice_that_a_pytorch_trace_gets(write, tmp_path):
     _, expected, _ = analyzed(profilers.pytorch(tmp_path, Job()))
     _, advice, _ = analyzed(write(tmp_path, Job()))

@@ -183,6 +183,7 @@ def run(tmp_path, job, ill=True, **machine):
 
 
 @pytest.mark.parametrize("job", FAULTS, ids=lambda job: job.__name__)
+@pytest.mark.slow
 def test_fault_is_named_first_and_priced_as_its_cure_saves(tmp_path, job):
     (ill, before), (cured, after) = run(tmp_path, job), run(tmp_path, job, ill=False)
     best = ill["advice"][0]

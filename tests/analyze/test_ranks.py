@@ -156,6 +156,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_real_gloo_job(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "job.py").write_text(GLOO_JOB)

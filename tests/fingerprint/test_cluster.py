@@ -69,6 +69,7 @@ def planted(cluster, sysroot, tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.long
 def test_the_slow_node_and_the_odd_governor_are_each_named(planted):
     result = read_result(planted)
     assert [node["host"] for node in result["nodes"]] == NODES
@@ -109,6 +110,7 @@ def test_healthy_nodes_are_recorded_and_none_is_blamed(cluster, tmp_path, monkey
     assert cluster.run("squeue", "-h", "-t", "RUNNING") == ""
 
 
+@pytest.mark.long
 def test_a_node_that_cannot_join_is_isolated(cluster, tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "sitecustomize.py").write_text(

@@ -66,6 +66,7 @@ def test_an_audit_with_a_login_keeps_the_password_out_of_everything(bmc, tmp_pat
     assert PASSWORD not in " ".join(command_lines)
 
 
+@pytest.mark.long
 def test_an_account_left_enabled_is_exit_3(bmc, tmp_path):
     bmc.change(refuse=["user disable"])
     out = tmp_path / "out"
@@ -77,6 +78,7 @@ def test_an_account_left_enabled_is_exit_3(bmc, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["command", "kernel"])
+@pytest.mark.long_after_first
 def test_the_account_is_revoked_when_the_audit_is_killed(bmc, tmp_path, victim):
     command = [*LEVERBOOK, *bmc.audit, "--allow-account-creation", "--out", tmp_path / "out"]
     with subprocess.Popen(command, env=os.environ | bmc.env, stderr=subprocess.DEVNULL) as audit:

@@ -19,6 +19,8 @@ from leverbook.onnode import probe_cpu, probe_torch
 from leverbook.onnode.probe_children import run_children
 from support.nodes import CPU, pci_device, sysfs, write_root
 
+pytestmark = pytest.mark.slow
+
 
 def judged(readings, **limits):
     return judge_health(readings, Limits(**limits), tolerance=0.15)

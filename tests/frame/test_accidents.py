@@ -26,6 +26,7 @@ def after(accident, arguments, folder, **env):
 
 
 @pytest.mark.parametrize("accident", [FULL, READ_ONLY], ids=["full", "read-only"])
+@pytest.mark.long_after_first
 def test_a_stage_needs_no_room_in_the_home_folder(tmp_path, accident):
     done = after(accident, "analyze --out out", tmp_path, HOME=str(tmp_path / "disk"))
     assert done.returncode == 0, done.stderr

@@ -91,6 +91,7 @@ def assert_blames_the_loader(run, out):
 
 
 @needs_torch
+@pytest.mark.long
 def test_an_unmodified_ddp_script_is_launched_timed_profiled_and_analyzed(cluster, tmp_path):
     site, out = cluster.site(tmp_path, cpus_per_rank=2), tmp_path / "run 100%j"
     done = leverbook("launch", two_node_example(tmp_path), "--site", site, "--out", out)
@@ -134,6 +135,7 @@ def container(tmp_path, monkeypatch):
 
 
 @needs_torch
+@pytest.mark.long
 def test_the_same_script_inside_apptainer(cluster, tmp_path, container):
     value = "tcp,self $(touch pwned) `id` 'a' \"b\" \\ ;"
     (tmp_path / "hook.py").write_text(
@@ -178,6 +180,7 @@ def test_ranks_get_their_variables_and_every_gpu_of_their_node(cluster, tmp_path
 
 
 @needs_torch
+@pytest.mark.long
 def test_torchrun_spans_the_nodes(cluster, tmp_path):
     script = """
         import torch, torch.distributed as dist
@@ -293,6 +296,7 @@ def start_launcher(cluster, tmp_path):
     return launcher, folder
 
 
+@pytest.mark.long
 def test_ctrl_c_cancels_the_job_and_says_so(cluster, tmp_path):
     launcher, folder = start_launcher(cluster, tmp_path)
     launcher.send_signal(signal.SIGINT)
@@ -303,6 +307,7 @@ def test_ctrl_c_cancels_the_job_and_says_so(cluster, tmp_path):
     assert len(list(folder.glob("platform/*.end.json"))) == 2
 
 
+@pytest.mark.long
 def test_a_killed_launcher_finds_its_job_again(cluster, tmp_path):
     launcher, folder = start_launcher(cluster, tmp_path)
     for process in [*psutil.Process(launcher.pid).children(), launcher]:

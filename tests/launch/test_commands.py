@@ -15,6 +15,7 @@ from support.workloads import run_script, write_workload
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
     workload = write_workload(tmp_path, "raise ValueError('<img src=x onerror=alert(1)>')")
     done = leverbook("launch", workload, "--out", "../run", cwd=workload.parent)
@@ -28,6 +29,7 @@ def test_a_failed_runs_report_shows_the_traceback_as_text(tmp_path, browser):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_pattern_that_matches_nothing_is_a_bad_answer(tmp_path):
     workload = write_workload(
         tmp_path, "print('tps 5')", log_pattern=r"rate (?P<samples_per_s>\S+)"
@@ -67,6 +69,7 @@ def test_a_long_run_is_drawn_from_few_points():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_scaling_reports_efficiency_and_the_size_that_failed(tmp_path, browser):
     script = """
         import os
@@ -142,6 +145,7 @@ def test_a_job_that_does_not_grow_with_its_nodes_has_no_efficiency():
         jobs.scaled_workloads(typed, jobs.load_site(None), [1, 2])
 
 
+@pytest.mark.slow
 def test_init_copies_out_and_never_overwrites(tmp_path):
     assert leverbook("init", tmp_path).returncode == 0
     assert jobs.load_site(tmp_path / "site.yaml").scheduler == "local"

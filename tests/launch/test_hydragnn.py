@@ -81,6 +81,7 @@ def test_training_gets_its_data_its_flags_and_one_ranks_profile_block(tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.long
 def test_inference_is_timed_from_its_log(tmp_path):
     run = run_recipe(tmp_path, "infer.yaml", False, hook="has_gpu.py")
     assert (run.failure, run.source, run.steps_done) == (None, "log", 40)

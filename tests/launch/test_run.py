@@ -97,6 +97,7 @@ def test_a_command_in_a_terminal_sees_a_terminal(tmp_path):
         (signal.SIGTERM, "CANCELLED cancelled"),
     ],
 )
+@pytest.mark.slow
 def test_signals_reach_the_command(tmp_path, number, ending):
     script = "import os, signal, sys, time\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit())\n"
     script += "print(os.getpid(), flush=True); time.sleep(600)"
@@ -223,6 +224,7 @@ def tools(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_srun_from_a_login_node_is_not_said_to_run_on_this_machine(tmp_path, monkeypatch):
     def job_line(*words):
         run = jobs.run_command(jobs.command_workload(words, profiler="none"), tmp_path / "run")

@@ -112,6 +112,7 @@ def awkward(tmp_path_factory):
 
 
 @needs_torch
+@pytest.mark.long
 def test_a_step_counts_once_through_two_optimizers_a_subclass_and_spawned_workers(awkward):
     assert (awkward.failure, awkward.warnings) == (None, [])
     assert (awkward.steps_done, awkward.steps_per_epoch, len(awkward.journals)) == (30, 10, 1)
@@ -150,6 +151,7 @@ def test_the_trace_holds_three_whole_steps(awkward):
 
 
 @needs_torch
+@pytest.mark.long
 def test_torchrun_is_stopped_cleanly_with_the_chosen_rank_profiled(tmp_path):
     (tmp_path / "hook.py").write_text("print('hook ran')")
     run = run_script(
@@ -174,6 +176,7 @@ def test_torchrun_is_stopped_cleanly_with_the_chosen_rank_profiled(tmp_path):
 
 
 @needs_torch
+@pytest.mark.long
 def test_a_scripts_own_profile_is_found_and_not_timed(tmp_path):
     run = run_script(tmp_path, PROFILES_ITSELF, traces="{run_dir}/*.json", env={"LEVER": "on"})
     assert run.traces == [run.folder / "work/own.json"]
@@ -182,6 +185,7 @@ def test_a_scripts_own_profile_is_found_and_not_timed(tmp_path):
 
 
 @needs_torch
+@pytest.mark.long
 def test_a_script_that_validates_first_uses_a_closure_and_leaves_abruptly(tmp_path):
     run = run_script(tmp_path, UNUSUAL, profile={"first_step": 100})
     assert (run.steps_done, run.timed_steps) == (12, 7)
@@ -190,6 +194,7 @@ def test_a_script_that_validates_first_uses_a_closure_and_leaves_abruptly(tmp_pa
 
 
 @needs_torch
+@pytest.mark.long
 def test_a_silent_fall_back_to_the_cpu_fails_at_the_first_step(tmp_path):
     (tmp_path / "site.yaml").write_text("scheduler: local\ngpus_per_node: 1")
     run = run_script(tmp_path, ENDLESS, tmp_path / "site.yaml")

@@ -40,10 +40,12 @@ def test_a_regression_is_settled_early():
     assert pairs <= 4
 
 
+@pytest.mark.slow
 def test_campaigns_of_useless_levers_claim_no_gain():
     assert campaign_rates(None, 0.10, 300, seed=1).kept_useless <= 0.02
 
 
+@pytest.mark.long
 def test_a_placebo_does_not_ride_along_with_a_real_gain():
     rates = campaign_rates(2, 0.10, 300, seed=1)
     assert rates.kept_useless <= 0.05

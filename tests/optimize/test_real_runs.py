@@ -82,6 +82,7 @@ def campaign(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_killed_campaign_finds_the_gain_and_survives_the_crash(campaign):
     assert_found_the_gain_and_repeated_nothing(campaign)
     learned = {lever.id: lever.status for lever in read_catalog(campaign / "learned.yaml")}
@@ -100,6 +101,7 @@ def test_the_winner_shows_the_gain_by_its_own_clock(campaign, tmp_path):
     assert seconds("--workers=0") > 1.5 * seconds()
 
 
+@pytest.mark.long
 def test_the_pick_came_from_the_profile_and_the_loss_was_checked(campaign):
     gain = read_result(campaign)["levers"][0]
     assert "data loader" in gain["picked_because"]
@@ -107,6 +109,7 @@ def test_the_pick_came_from_the_profile_and_the_loss_was_checked(campaign):
     assert gain["loss"] == "held"
 
 
+@pytest.mark.long
 def test_the_story_draws_and_its_links_lead_somewhere(campaign, browser):
     page = open_report(browser, campaign / "report.html")
     text = page.inner_text("body")
@@ -128,6 +131,7 @@ def test_the_story_draws_and_its_links_lead_somewhere(campaign, browser):
     assert page.url == (campaign / "report.html").as_uri()
 
 
+@pytest.mark.long
 def test_on_slurm_it_finds_its_job_again_and_keeps_each_iteration_on_one(tmp_path):
     crash = {"id": "words", "settings": {"batch": "0.5"}}
     workload = copy_example("demo", tmp_path, nodes=2, levers=[GAIN, crash])
@@ -144,6 +148,7 @@ def test_on_slurm_it_finds_its_job_again_and_keeps_each_iteration_on_one(tmp_pat
     assert {run["hosts"] for run in runs} == {"node02 node03"}
 
 
+@pytest.mark.long
 def test_papermill_alone_advances_one_iteration_at_a_time(tmp_path):
     for iterations, verdict in enumerate(("workers_8: accepted", "channels_112: rejected"), 1):
         notebook, out = ROOT / "notebooks" / "iter.ipynb", tmp_path / "campaign"
@@ -164,6 +169,7 @@ def test_papermill_alone_advances_one_iteration_at_a_time(tmp_path):
         assert (result["state"], result["accepted"]) == ("running", [])
 
 
+@pytest.mark.long
 def test_a_workload_that_checkpoints_beside_itself_is_run_once(tmp_path):
     workload = copy_example("demo", tmp_path)
     with workload.with_name("simulate.py").open("a") as script:
@@ -249,6 +255,7 @@ class TestStarting:
             opened(copy_example("demo", tmp_path, partition_mode="CPX"))
         assert len(list(tmp_path.glob("outputs/*/runs/*/"))) == 1
 
+    @pytest.mark.long
     def test_a_second_command_is_turned_away(self, opened, tmp_path):
         workload = copy_example("demo", tmp_path)
         folder = opened(workload).folder

@@ -19,6 +19,8 @@ from leverbook.schema import parse_yaml
 from support.mutations import mutated_bytes
 from support.simulated import SURFACES, search_campaign, search_rates, useless_search_rate
 
+pytestmark = pytest.mark.slow
+
 
 def space(text):
     return read_space(parse_yaml(text, "w.yaml"), dict.fromkeys(["a", "b", "batch"]), "w.yaml")

@@ -48,7 +48,8 @@ def test_it_leads_from_a_slow_script_to_a_confirmed_gain(tmp_path):
     result = read_result(work / "tuned")
     (tried,) = (lever for lever in result["levers"] if lever["verdict"] != "skipped")
     assert result["accepted"] == [tried["id"]] and tried["id"].startswith("loader_workers_")
-    assert "advice" in tried["picked_because"] and result["speedup"]["low"] > 1
+    assert "advice" in tried["picked_because"]
+    assert result["speedup"]["low"] > 1 and result["speedup"]["estimate"] > 1.5
     assert (work / "train.py").read_text() == script
 
     (tmp_path / "leverbook.py").write_text("raise ImportError('it is not installed')")

@@ -240,6 +240,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.long
 def test_settings_that_only_win_together_are_found_across_a_kill(tmp_path):
     path, out = workload(tmp_path, search={"a": {"low": 0, "high": 2}, "b": [0, 1]}), tmp_path / "c"
     arguments = ["optimize", path, "--out", out]

@@ -12,6 +12,8 @@ from leverbook.planning.layouts import Layout
 from support.llm import chat_server
 from support.plans import search_of
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-only-for-this-test"
 
 
@@ -26,6 +28,7 @@ def key(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
+@pytest.mark.long
 def test_an_answer_is_found_among_prose_and_the_budget_holds():
     replies = ['Hm, {a} or {"lever": "a"}?\n```json\n{"lever": "b"}\n```', "No idea.", '{"x": 1}']
     with chat_server(replies) as server:

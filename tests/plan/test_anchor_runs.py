@@ -97,6 +97,7 @@ def test_a_micro_batch_flag_alone_does_not_make_a_script_megatron(tmp_path, job)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_folder_from_run_is_an_anchor_with_nothing_more_to_type(tmp_path, job):
     pytest.importorskip("torch")
     (tmp_path / "train.py").write_text(PLAIN_PYTORCH)

@@ -19,6 +19,8 @@ from support import transformers_oracle as oracle
 from support.mutations import mutated_json
 from support.plans import job_of, search_of
 
+pytestmark = pytest.mark.slow
+
 REPORTED = """arcee_plain_relu2 bitnet_gated_relu2 chunked_attention exaone_letter_pattern
     experts_switched_off gemma3_family_defaults gemma3_in_full gemma4_per_layer_embeddings
     granite4_attention_only granite4_hybrid jamba_hybrid lfm2_attention_indices lfm2_layer_types

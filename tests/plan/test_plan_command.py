@@ -5,6 +5,8 @@ from leverbook import project
 from support import ROOT, leverbook, read_result
 from support.browser import open_report
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 num_layers: 24
 hidden_size: 2048
@@ -60,6 +62,7 @@ def test_when_nothing_fits_the_example_parameters_say_so_and_exit_1(tmp_path):
     assert read_result(tmp_path)["layouts"] == []
 
 
+@pytest.mark.long
 def test_an_illegal_pin_is_refused_and_leaves_nothing(tmp_path):
     done = leverbook("plan", "llama3-8b", "--gpu", "H100", "--pin", "ep=2", "--out", tmp_path / "o")
     assert done.returncode == 2

@@ -112,6 +112,7 @@ def only(*faults):
 
 
 @pytest.mark.parametrize("fault", only("skips", "spins", "killed"))
+@pytest.mark.long_after_first
 def test_ranks_that_the_script_starts(tmp_path, fault):
     assert_explained(tmp_path, [sys.executable], fault)
 

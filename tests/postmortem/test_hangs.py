@@ -204,6 +204,7 @@ def test_a_damaged_dump_gives_an_answer_or_a_sentence(tmp_path, as_json, changes
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_report_shows_text_as_text_and_lists_the_suspect_node(tmp_path, browser):
     (job := tmp_path / "job").mkdir()
     write(job, everyone(WAITING) | {1: DONE})

@@ -52,6 +52,7 @@ def test_a_whole_sweep_and_a_second_look_at_it(stand_in, browser):
     assert "the node at entry" in text and "imulated" not in text.replace("Simulated CPU", "")
 
 
+@pytest.mark.long
 def test_the_default_is_simulated_and_reaches_no_tool_on_path(stand_in):
     node = stand_in()
     done = leverbook("sweep", "--sudo", "--repeats", 2, "--modes", "SPX,QPX", cwd=node.folder)
@@ -120,6 +121,7 @@ def interrupt(node, command, victim, number):
         ("kernel", signal.SIGKILL, 4),
     ],
 )
+@pytest.mark.long_after_first
 def test_a_signal_ends_with_the_card_back_and_finished_modes_reported(
     stand_in, victim, number, code
 ):
@@ -132,6 +134,7 @@ def test_a_signal_ends_with_the_card_back_and_finished_modes_reported(
     assert statuses(result) == {"SPX": ("measured", 2560), "DPX": unmeasured, "QPX": unmeasured}
 
 
+@pytest.mark.long
 def test_killing_bare_papermill_ends_with_the_card_back(stand_in, tmp_path):
     node = stand_in(benchmark={"DPX": "hang"})
     notebooks = [ROOT / "notebooks" / "sweep.ipynb", tmp_path / "executed.ipynb"]

@@ -9,6 +9,8 @@ from leverbook.hardware.partitions import Benchmark, find_target
 from leverbook.hardware.partitions.cards import shortfall
 from support.amd_node import BENCHMARK, CARD, plan, run_sweep
 
+pytestmark = pytest.mark.slow
+
 MI308X = {
     "name": "AMD Instinct MI308X",
     "compute_units": 80,

@@ -20,6 +20,8 @@ from leverbook.hardware.partitions.sweep import close_abandoned
 from support import LEVERBOOK, ROOT
 from support.amd_node import CARD, plan, run_sweep, wait_until
 
+pytestmark = pytest.mark.slow
+
 SWEEP = """
 import sys, types, pathlib
 from support.amd_node import run_sweep
@@ -197,6 +199,7 @@ def test_a_record_from_a_later_release_is_refused(stand_in):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.long_after_first
 def test_the_guard_stops_the_benchmarks_and_restores(stand_in, start_sweep, number):
     node = stand_in(benchmark={"DPX/0": "hang", "DPX/1": "scrubbed"})
     child = start_sweep(node)

@@ -5,12 +5,15 @@ import pytest
 from leverbook.hardware.partitions import Sweep, commands, processes
 from support.amd_node import BENCHMARK, CARD, plan, run_sweep, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def starts(node, mode):
     return sorted((s for s in node.log("starts") if s["mode"] == mode), key=lambda s: s["hsa"])
 
 
 @pytest.mark.parametrize("release", [7, 6.4, 6.2])
+@pytest.mark.long_after_first
 def test_a_load_in_proportion_to_units_gives_equal_totals(stand_in, release):
     node = stand_in(release=release, prompt=True)
     _, rows = run_sweep(node, "SPX,DPX,QPX")
@@ -70,6 +73,7 @@ def test_the_card_is_found_again_after_others_are_renumbered(stand_in):
         ("unheard of", 200, {"SPX": 1, "CPX": 5}, 6.2),
     ],
 )
+@pytest.mark.long_after_first
 def test_cpx_is_not_always_eight(stand_in, name, units, profiles, release):
     node = stand_in(name=name, compute_units=units, profiles=profiles, release=release)
     row = run_sweep(node, "CPX")[1]["CPX"]
@@ -95,6 +99,7 @@ def test_a_fit_that_could_not_be_forecast_is_tested_after_the_set(stand_in):
         ({"benchmark": {"DPX/1": "repartition"}}, "Something else repartitioned"),
     ],
 )
+@pytest.mark.long_after_first
 def test_an_expected_failure_costs_only_its_mode(stand_in, fault, reason):
     node = stand_in(**fault)
     sweep, rows = run_sweep(node, "DPX,SPX")

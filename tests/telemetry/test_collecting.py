@@ -62,6 +62,7 @@ def servers_of(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_good_job_goes_the_whole_way(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "train.py").write_text(TRAINING)
@@ -90,6 +91,7 @@ def test_a_good_job_goes_the_whole_way(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_failed_job_on_slurm_keeps_its_samples_and_says_what_is_missing(tmp_path):
     workload = saved(tmp_path / "job.yaml", command="sh -c 'sleep 1; exit 3'", nodes=3)
     telemetry = omnistat(tmp_path, counters=[MATRIX_COUNTER, "FETCH_SIZE"])

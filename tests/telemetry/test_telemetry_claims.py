@@ -226,6 +226,7 @@ def test_agreement_and_disagreement_are_stated(late_rank, samples, agrees, words
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_telemetry_alone_gives_a_report_that_names_one_gpu_of_1024(browser, tmp_path):
     odd = '<img src=x onerror="alert(1)">'
     hosts = [odd, *(f"node{number:03d}" for number in range(127))]
@@ -249,6 +250,7 @@ def test_telemetry_alone_gives_a_report_that_names_one_gpu_of_1024(browser, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_sample_has_telemetry_that_agrees_with_its_traces(tmp_path):
     done = leverbook("analyze", "--out", tmp_path)
     assert done.returncode == 0, done.stderr

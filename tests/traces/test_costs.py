@@ -33,6 +33,7 @@ def second_count(name, family, inputs):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_flops_match_pytorchs_counter(tmp_path, layer, shape):
     def train():
         layer(torch.ones(shape, requires_grad=True)).sum().backward()

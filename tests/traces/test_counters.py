@@ -77,6 +77,7 @@ def test_traffic_that_is_zero_for_every_kernel_was_not_measured(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_report_sets_measured_beside_modelled(tmp_path):
     profilers.pytorch(tmp_path, Job())
     both = {GEMM: MATRIX[GEMM] | MEMORY[GEMM]}

@@ -104,6 +104,7 @@ def test_a_recording_without_gpu_work_is_refused_with_the_profilers_own_reason(d
 
 
 @each_format
+@pytest.mark.slow
 def test_every_format_tells_the_same_story(write, tmp_path):
     job = Job(gpus=2)
     write(tmp_path, job)
@@ -442,6 +443,7 @@ def test_a_report_is_exported_by_nsys_or_refused_with_the_command(tmp_path, monk
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_analyze_gives_each_gpu_a_row_and_blames_no_host_that_it_cannot_see(tmp_path):
     path = profilers.rocpd(tmp_path, Job(gpus=2, marks=False, launches=False))
     done = leverbook("analyze", path, "--out", tmp_path / "out")
