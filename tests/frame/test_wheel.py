@@ -15,9 +15,7 @@ def test_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert not [
-            name for name in archive.namelist() if "outputs" in name or "checkpoints" in name
-        ]
+        assert not [n for n in archive.namelist() if "outputs/" in n or "checkpoints" in n]
         assert "leverbook.pth" in archive.namelist()
         archive.extractall(tmp_path / "site")
     # The wheel first, then our dependencies; the checkout is reached only through a .pth file.

@@ -77,6 +77,7 @@ class Watch:
         self._backwards_before = self._optimizer_calls_before = self._model_calls_before = 0
         self._collecting_since = time.perf_counter()
         self._pid: int | None = None
+        self._ending_step = threading.RLock()
 
     @property
     def steps_done(self) -> int:
@@ -204,6 +205,11 @@ class Watch:
         return self.plan["step"] == ("loader" if level <= INFERENCE else "optimizer")
 
     def end_step(self, level: int, rule: str) -> None:
+        # A thread that fetches ahead may end a batch just as the first update ends.
+        with self._ending_step:
+            self._end_step(level, rule)
+
+    def _end_step(self, level: int, rule: str) -> None:
         if self.in_capture:
             return
         if level != self.level and not (self.accepts(level) and self._begin(level)):
@@ -342,7 +348,7 @@ class Watch:
 
     def forked(self) -> None:
         """In a child, start anew. The parent's profiler is kept only so that nothing stops it."""
-        self._inherited = self.profiler
+        self._inherited, self._ending_step = self.profiler, threading.RLock()
         if self.profiler and self.profiler.parts:
             self.profiler.parts.is_paused = True
         self.timer, self.profiler, self.level, self._pid = None, None, -1, None
