@@ -109,8 +109,9 @@ def _part(
     **rows: np.ndarray,
 ) -> dict[str, np.ndarray]:
     columns = {"kind": kind, "issue_ns": issue, "start_ns": start, "end_ns": end, "blocks": blocks}
-    columns |= {name: rows.get(name, -1) for name in ("stream", "row", "call")}
-    return {name: np.broadcast_to(values, len(issue)) for name, values in columns.items()}
+    links = {name: rows.get(name, -1) for name in ("stream", "row", "call")}
+    named = [*columns.items(), *links.items()]
+    return {name: np.broadcast_to(np.asarray(values), len(issue)) for name, values in named}
 
 
 def _gpu_tasks(trace: Trace, window: Window) -> list[dict[str, np.ndarray]]:

@@ -35,7 +35,7 @@ def frontier_chart(layouts: pd.DataFrame, winner: pd.Series, limit_gb: float) ->
     """Draw the fastest layout in each cell of a grid, since there can be far too many to draw."""
     widest = max(2 * limit_gb, 1.5 * layouts.memory_high_gb.min())
     near = layouts[layouts.memory_high_gb <= widest]
-    kind = np.select([near.pp > 1, near.zero == 3], ["pipeline", "FSDP"], "neither")
+    kind = np.select([near.pp > 1, near.zero == 3], ["pipeline", "FSDP"], "no FSDP or pipeline")
     cells = [
         near.memory_high_gb * _GRID_CELLS // widest,
         near.tokens_per_s_per_gpu * _GRID_CELLS // near.tokens_per_s_per_gpu.max() // 1.5,
