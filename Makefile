@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/leverbook analyze $(if $(RUN),"$$RUN")
 
 test: .venv/installed-test
-	$(BIN)/pytest -n 3 --dist loadfile --nbmake -m "not long" tests notebooks
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --nbmake -m "not long" tests notebooks
 
 test-quick: .venv/installed-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not long" tests

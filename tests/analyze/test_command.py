@@ -135,6 +135,7 @@ def test_real_trace_gives_a_report(data, tmp_path, browser, name, diagnosis, wor
     assert words in open_report(browser, tmp_path / "report.html").inner_text("main")
 
 
+@pytest.mark.long
 def test_unusable_file_is_one_sentence_and_leaves_nothing(tmp_path):
     (tmp_path / "empty.json").touch()
     done = leverbook("analyze", "empty.json", "--out", "out", cwd=tmp_path)

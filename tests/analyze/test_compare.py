@@ -139,6 +139,7 @@ def test_an_unknown_step_time_does_not_pass_the_gate(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_fail_above_sets_the_exit_code(tmp_path):
     pair = profilers.nsight(tmp_path, Job()), profilers.xplane(tmp_path, Job(layers=6))
     done = leverbook("compare", *pair, "--fail-above", "5%", "--out", tmp_path / "out")

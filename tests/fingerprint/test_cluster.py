@@ -136,6 +136,7 @@ def test_broken_mounts_are_pinned_on_their_nodes(cluster, tmp_path):
     assert excluded["node02"] == f"Mount ({scratch}): Read-only file system."
 
 
+@pytest.mark.long
 def test_a_launched_job_records_each_node_and_its_changes(cluster, sysroot, tmp_path):
     setting = sysroot / "proc/sys/kernel/numa_balancing"
     change = f'[ "$(hostname)" != node03 ] || echo 1 >{setting}'

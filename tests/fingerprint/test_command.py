@@ -32,6 +32,7 @@ def assert_nowhere(secrets, folder, done):
     assert not [secret for secret in secrets if secret in everything]
 
 
+@pytest.mark.long
 def test_recording_this_machine_exits_0(tmp_path):
     done = leverbook("fingerprint", "--out", tmp_path, env={"PYTORCH_ROCM_ARCH": "gfx803"})
     assert done.returncode == 0, done.stderr
@@ -43,6 +44,7 @@ def test_recording_this_machine_exits_0(tmp_path):
     assert "Platform of this machine" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_an_audit_with_a_login_keeps_the_password_out_of_everything(bmc, tmp_path):
     command_lines = []
 

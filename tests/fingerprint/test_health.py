@@ -185,6 +185,7 @@ def test_device_probes_with_cpus_for_gpus():
     ]
 
 
+@pytest.mark.long
 def test_the_prolog_runs_alone_with_no_environment(tmp_path):
     if not os.path.exists("/usr/bin/python3"):
         pytest.skip("the prolog's interpreter, /usr/bin/python3, is absent")

@@ -57,6 +57,7 @@ def test_no_secret_is_written_or_printed(stage):
     assert holding_a_secret(stage.out) == []
 
 
+@pytest.mark.long_after_first
 def test_the_report_fits_and_is_finished(stage, browser):
     page = open_report(browser, stage.out / "report.html")
     assert page.locator("#answer .lb-headline").count()

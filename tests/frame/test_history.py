@@ -70,6 +70,7 @@ def test_an_empty_folder_has_an_empty_history(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_command_lists_draws_and_compares(results, tmp_path_factory, browser):
     for day, name, wait_ms in ((20, "slow", 60), (21, "fast", 0)):
         traces = planted(tmp_path_factory.mktemp(name), ranks=1, loader_ms=wait_ms)

@@ -351,6 +351,7 @@ def test_a_drafted_site_has_what_the_cluster_shows(cluster, tmp_path):
     assert (site.network.hcas, 'interface: "eno1"' in text) == (["ionic_0"], True)
 
 
+@pytest.mark.long
 def test_with_accounting_one_job_serves_several_runs(tmp_path):
     script = "import os, time; time.sleep(600 * (os.environ['RANK'] == '0')); exit(3)"
     workload = jobs.load_workload(write_workload(tmp_path, script, nodes=2))

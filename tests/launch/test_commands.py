@@ -146,6 +146,7 @@ def test_a_job_that_does_not_grow_with_its_nodes_has_no_efficiency():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_init_copies_out_and_never_overwrites(tmp_path):
     assert leverbook("init", tmp_path).returncode == 0
     assert jobs.load_site(tmp_path / "site.yaml").scheduler == "local"

@@ -131,6 +131,7 @@ def test_a_stall_ends_the_command_with_its_stack(tmp_path):
 @needs_torch
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_ranks_that_hang_are_ended_early_and_ranks_at_work_are_not(tmp_path, monkeypatch):
     monkeypatch.setattr(hang_watch, "HANG_SECONDS", 3.0)
     script = """

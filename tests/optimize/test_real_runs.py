@@ -181,6 +181,7 @@ def test_a_workload_that_checkpoints_beside_itself_is_run_once(tmp_path):
     assert "<b>last" not in next(workload.parent.glob("outputs/*/report.html")).read_text()
 
 
+@pytest.mark.long
 def test_a_refused_campaign_leaves_nothing_behind(tmp_path):
     workload = copy_example("demo", tmp_path, levers=[GAIN | {"helps": ["loader"]}])
     ended = leverbook("optimize", workload, "--out", tmp_path / "out")

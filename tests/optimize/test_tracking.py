@@ -29,6 +29,7 @@ def campaign(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_campaign_is_logged_once_however_often_it_is_told(campaign, tmp_path):
     from mlflow import MlflowClient
 

@@ -186,6 +186,7 @@ def test_a_hook_survives_a_command_that_overwrites_the_path(tmp_path, command):
     assert timed["env"]["LEVERBOOK_CODE"] in timed["env"]["PYTHONPATH"].split(":")
 
 
+@pytest.mark.long
 def test_a_lever_that_hangs_is_ended_long_before_the_stall_time(tmp_path, monkeypatch):
     monkeypatch.setattr("leverbook.loop.executor.LEAST_HANG_S", 1)
     path = workload(tmp_path, stall_time="30m", levers=[{"id": "a", "env": {"HANG": 1}}])

@@ -58,6 +58,7 @@ def test_without_litellm_the_warning_names_the_extra(monkeypatch):
     assert "leverbook[llm]" in adviser.warnings[0]
 
 
+@pytest.mark.long
 def test_nothing_but_the_configured_endpoint_is_looked_up_or_contacted():
     script = """
 import dataclasses, sys
@@ -85,6 +86,7 @@ assert Adviser("openai/test", sys.argv[1]).ask("Choose.", {}, pick)
     assert set(done.stdout.split()) == {"127.0.0.1"}
 
 
+@pytest.mark.long
 def test_proposals_pass_the_same_checks_and_a_second_run_spends_nothing(tmp_path):
     proposals = [{"pp": 2, "last_layers": 13}, {"tp": 3}, {"mbs": 2}, {"run": "ls"}, {"zero": 0}]
     later = [{"recompute": "print(1)"}, {"tp": -1}, "tp=2"]

@@ -54,6 +54,7 @@ def test_the_report_draws_every_chart_and_keeps_names_as_text(planned, browser):
     assert "(secret)" not in page.content().split("<main")[1].split("</main>")[0]
 
 
+@pytest.mark.long
 def test_when_nothing_fits_the_example_parameters_say_so_and_exit_1(tmp_path):
     example = ROOT / "parameters" / "plan.yaml"
     done = leverbook("plan", "-f", example, "--gpus", 8, "--gpu", "A100", "--out", tmp_path)

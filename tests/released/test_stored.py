@@ -86,6 +86,7 @@ def test_run_verifies_with_a_copy_of_the_released_analyze_notebook(project):
         pytest.param("sweep --modes SPX,DPX --repeats 2", marks=LONG),
     ],
 )
+@pytest.mark.long_after_first
 def test_a_copy_of_a_released_notebook_runs(project, arguments):
     done = leverbook(*arguments.split(), "--notebooks", V1 / "notebooks", "--out=new", cwd=project)
     assert done.returncode == 0, done.stderr

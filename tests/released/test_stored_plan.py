@@ -30,6 +30,7 @@ def test_its_model_layouts_and_levers_are_read(plan):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_released_notebook_plans_again_in_it_and_keeps_its_trials(plan):
     earlier = (plan / "trials.jsonl").read_text()
     done = leverbook(

@@ -37,7 +37,6 @@ CASES = {
 IN_CI = {
     ("pipeline", 2, "launch"),
     ("trainer", 1, "run"),
-    ("accelerate", 1, "launch"),
     ("lightning", 2, "run"),
     ("zero2", 1, "launch"),
 }

@@ -64,6 +64,7 @@ def test_the_default_is_simulated_and_reaches_no_tool_on_path(stand_in):
     assert node.log("calls") == []
 
 
+@pytest.mark.long
 def test_the_example_file_is_a_dry_run_that_changes_nothing(stand_in):
     node = stand_in(busy={f"{CARD}.0": [4242]})
     example = ROOT / "parameters" / "sweep.yaml"
@@ -75,6 +76,7 @@ def test_the_example_file_is_a_dry_run_that_changes_nothing(stand_in):
     assert node.log("sets") == node.log("starts") == [] and not (node.folder / "state").exists()
 
 
+@pytest.mark.long
 def test_a_busy_card_is_exit_2_in_one_line_and_leaves_nothing(stand_in):
     node = stand_in(busy={f"{CARD}.0": [4242]})
     done = leverbook(*arguments(node, "CPX"))

@@ -89,6 +89,7 @@ def test_a_folder_of_the_users_is_not_cleared(stand_in):
 
 
 @pytest.mark.parametrize(("stuck", "code"), [({}, 4), ({"SPX": ["NO_PERM"]}, 3)])
+@pytest.mark.long_after_first
 def test_an_unexpected_error_ends_the_loop_and_keeps_finished_modes(stand_in, stuck, code):
     node = stand_in(set=stuck)
     sweep = plan(node, "DPX,QPX")
@@ -214,6 +215,7 @@ def test_the_guard_stops_the_benchmarks_and_restores(stand_in, start_sweep, numb
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long_after_first
 def test_a_set_in_flight_ends_before_the_card_is_put_back(stand_in, start_sweep, number):
     node = stand_in(set_seconds=0.7)
     child = start_sweep(node)
@@ -224,6 +226,7 @@ def test_a_set_in_flight_ends_before_the_card_is_put_back(stand_in, start_sweep,
 
 
 @pytest.mark.parametrize("by", ["restore", "the launcher"])
+@pytest.mark.long
 def test_when_the_guard_dies_too_the_record_is_enough(stand_in, start_sweep, monkeypatch, by):
     monkeypatch.setattr(restore, "HANDOVER_S", 60)
     node = stand_in(benchmark={"DPX": "hang"})

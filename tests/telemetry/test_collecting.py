@@ -125,6 +125,7 @@ def until_sampled(files):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_our_sampler_stands_in_when_omnistats_exporters_fail_in_silence(tmp_path, monkeypatch):
     program(tmp_path, "nvidia-smi", SMI_TOOLS["nvidia-smi"])
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

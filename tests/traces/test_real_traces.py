@@ -46,6 +46,7 @@ def test_real_trace_matches_the_known_answers(data, name, expected):
 
 
 @expectations("traces")
+@pytest.mark.long_after_first
 def test_recheck_agrees_on_a_real_trace(data, name, expected):
     claims = judged_claims(data / "traces" / name)
     # In the SGLang trace, kernels wait 463 ms behind work that was not recorded.
