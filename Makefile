@@ -18,7 +18,7 @@ test-quick: .venv/installed-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not long" tests
 
 test-long: .venv/installed-test
-	$(BIN)/pytest -n 2 --dist loadfile -m long tests
+	$(BIN)/pytest -n 2 --dist loadfile --nbmake -m long tests
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -69,6 +69,8 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker("long")
             seen.add(item.function)
+        if item.nodeid.startswith("tests/released/v1/"):
+            item.add_marker("long")
         if {"browser", "data"} & {*getattr(item, "fixturenames", ())}:
             item.add_marker("slow")
 

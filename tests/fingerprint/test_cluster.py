@@ -84,6 +84,7 @@ def test_the_slow_node_and_the_odd_governor_are_each_named(planted):
     assert "node02: Memory bandwidth" in note and "powersave on node03" in note
 
 
+@pytest.mark.long
 def test_the_report_leads_with_the_node_to_exclude(planted, browser):
     page = open_report(browser, planted / "report.html")
     assert "Exclude node02." in page.locator(".lb-headline h2").inner_text()
