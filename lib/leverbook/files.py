@@ -195,7 +195,7 @@ def parse_stored(data: bytes, source: object, remedy: str) -> Any:
 
 def read_stored(path: PathLike, newest_format: int = 1) -> dict[str, Any]:
     """Read a JSON file that Leverbook wrote, refusing one from a later release."""
-    stored = parse_stored(read_bytes(path), path, "restore it, or run its stage again")
+    stored = parse_stored(read_bytes(path), path, "restore it, or run its stage into a new folder")
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise InputError(f"{path}: has no format number, so it is not Leverbook's; check the path.")
     check_format(stored["format"], newest_format, path)

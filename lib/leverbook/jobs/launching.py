@@ -44,7 +44,7 @@ def launch(
     """
     folder, spec = Path(os.path.abspath(folder)), preflight.job_spec(workload, site, exclude)
     asked = prepare(_plan(spec, folder), profile).manifest
-    earlier = read_run(folder) if is_run(folder) and not fresh else None
+    earlier = _earlier_run(folder) if is_run(folder) and not fresh else None
     is_same = earlier is not None and earlier.manifest.digest == asked.digest
     if earlier and is_same and reuse and earlier.state == "COMPLETED":
         return earlier
@@ -59,12 +59,30 @@ def launch(
         preflight.check_nodes(spec)
     with _locked(folder):
         if is_run(folder) and not is_resuming:
-            if read_run(folder).state == UNFINISHED:
-                Allocation(spec, folder / "job", quiet).cancel(folder)
+            _cancel_if_unfinished(spec, folder)
             preflight.check_nodes(spec)
             clear_folder(folder, tell)
         allocation = Allocation(spec, folder / "job", tell)
         return allocation.run(workload, folder, profile=profile, is_last=True)
+
+
+def _earlier_run(folder: Path) -> Run:
+    try:
+        return read_run(folder)
+    except InputError as error:
+        cause, is_ours, _ = str(error).partition("; restore it")
+        if not is_ours:
+            raise
+        raise InputError(f"{cause}; restore it, add --fresh, or choose another --out.") from None
+
+
+def _cancel_if_unfinished(spec: JobSpec, folder: Path) -> None:
+    with suppress(InputError):
+        if read_run(folder).state != UNFINISHED:
+            return
+    # A damaged manifest keeps the outcome from being recorded, not the job from being cancelled.
+    with suppress(InputError):
+        Allocation(spec, folder / "job", quiet).cancel(folder)
 
 
 def batch_script(
