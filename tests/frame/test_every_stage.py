@@ -131,13 +131,19 @@ def test_a_result_that_is_cut_short_does_not_keep_the_stage_out(stage):
 
 @pytest.mark.long
 def test_bare_papermill_leaves_the_same_folder(stage):
-    out, notebook = stage.home / "bare", ROOT / "notebooks" / f"{stage.case.notebook}.ipynb"
-    command = [sys.executable, "-m", "papermill", notebook, stage.home / "x.ipynb"]
-    command += ["-f", stage.home / "parameters.yaml", "-r", "out", out]
-    env = os.environ | stage.case.env
-    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=stage.home)
-    assert done.returncode == 0, done.stderr
-    assert "report.html" in done.stderr and MARK not in done.stderr
+    out, env = stage.home / "bare", os.environ | stage.case.env
+
+    def papermill(name, *parameters):
+        notebook = ROOT / "notebooks" / f"{name}.ipynb"
+        command = [sys.executable, "-m", "papermill", notebook, "x.ipynb", "-r", "out", out]
+        options = {"capture_output": True, "text": True, "env": env, "cwd": stage.home}
+        done = subprocess.run([*command, *parameters], **options)
+        assert done.returncode == 0, done.stderr
+        assert "report.html" in done.stderr and MARK not in done.stderr
+
+    papermill(stage.case.notebook, "-f", "parameters.yaml")
+    if stage.case.then:
+        papermill(stage.case.then, "-r", "workload", stage.case.parameters["workload"])
     assert holding_a_secret(out) == []
     ours, theirs = read_result(stage.out), read_result(out)
     assert ours.keys() == theirs.keys()

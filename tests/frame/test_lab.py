@@ -90,6 +90,9 @@ def test_run_all_leaves_what_the_command_line_leaves(browser, tmp_path, stage):
     with opened(browser, tmp_path, made.notebook, made.env) as page:
         run_all(page, **made.parameters, out=str(theirs))
         assert page.evaluate(RUN, ["notebook:run-cell", -1]) == []
+    if made.then:
+        with opened(browser, tmp_path, made.then, made.env) as page:
+            run_all(page, workload=made.parameters["workload"], out=str(theirs))
     assert read_result(ours).keys() == read_result(theirs).keys()
     assert made.measured or read_result(ours) == read_result(theirs)
     assert "lb-headline" in (theirs / "report.html").read_text().partition("<main>")[2]

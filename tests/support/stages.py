@@ -36,6 +36,8 @@ class Case:
     parameters: dict
     env: dict = field(default_factory=dict)
     notebook: str = None
+    # A second notebook that the command line runs, given the same workload and folder.
+    then: str = None
     exit_code: int = 0
     # Its result holds a measurement, an id or a time, and so differs from run to run.
     measured: bool = False
@@ -93,7 +95,7 @@ def launch(home):
 def optimize(home):
     levers = [{"id": "comet", "env": {"COMET_API_KEY": f"{MARK}8"}}]
     parameters = {"workload": _workload(home, levers=levers), "max_iterations": 1}
-    return Case(parameters, notebook="iter", measured=True)
+    return Case(parameters, notebook="iter", then="story", measured=True)
 
 
 def plan(home):
