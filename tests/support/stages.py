@@ -127,8 +127,8 @@ def scaling(home):
 
 
 def sweep(home):
-    script = 'echo "$@"; stand-in-benchmark {output_dir}'
-    command = f"sh -c {shlex.quote(script)} sh --api-key {MARK}10"
+    script = 'echo "$@"; stand-in-benchmark "$0"'
+    command = f"sh -c {shlex.quote(script)} {{output_dir}} --api-key {MARK}10"
     parameters = {"gpu": 0, "modes": ["SPX"], "repeats": 1, "benchmark_command": command}
     return Case(parameters, StandInNode(home / "node").env, measured=True)
 
