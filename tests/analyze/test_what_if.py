@@ -6,6 +6,8 @@ from leverbook import InputError, diagnosis, recheck
 from support.program import record
 from support.traces import analyzed, by_pattern, planted
 
+pytestmark = pytest.mark.slow
+
 
 def saving_share(what_if, edit):
     return what_if.table({"question": edit})["share"].item()

@@ -248,6 +248,7 @@ def test_a_shipped_site_gives_a_script(tmp_path, path):
 
 @pytest.mark.parametrize("path", [jobs.example_workload("ddp"), HYDRAGNN / "train.yaml"], ids=str)
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_damaged_workload_gives_a_script_or_is_refused(tmp_path, path, data):
     shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True)
     sample = yaml.safe_load(path.read_text())

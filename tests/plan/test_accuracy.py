@@ -15,6 +15,8 @@ from leverbook.planning.search import Search
 from support import ROOT
 from support.plans import job_of
 
+pytestmark = pytest.mark.slow
+
 missed = pytest.mark.xfail(strict=True, raises=AssertionError, reason="docs/plan-accuracy.md")
 
 

@@ -12,6 +12,8 @@ from leverbook.planning.layouts import Layout
 from support import leverbook
 from support.plans import job_of, search_of
 
+pytestmark = pytest.mark.slow
+
 # A stand-in for Megatron, which needs GPUs: it prints its arguments and memory as Megatron does.
 TRAIN = """
 import os, sys

@@ -16,6 +16,8 @@ from leverbook.planning.shapes import Shape
 from support.mutations import mutated_bytes, mutated_json
 from support.plans import job_of
 
+pytestmark = pytest.mark.slow
+
 POINT = {"experts": 0, "mbs": 1, "seq_len": 2048, "activation_bytes": 300_000_000}
 POINT |= {"forward_s": 0.013, "backward_s": 0.027}
 

@@ -13,6 +13,8 @@ from leverbook.planning.step_time import step_parts
 from leverbook.planning.tables import complete
 from support.plans import MIXTRAL, runs
 
+pytestmark = pytest.mark.slow
+
 TEXTBOOK = replace(
     Constants(),
     **dict.fromkeys(["activation_scale", "residual_scale", "link_efficiency", "nic_efficiency"], 1),

@@ -14,6 +14,8 @@ from leverbook.planning.step_time import step_time
 from leverbook.planning.tables import complete
 from support.plans import runs
 
+pytestmark = pytest.mark.slow
+
 
 def usual_vpp(schedule):
     return 2 if schedule in ("interleaved", *V_SCHEDULES) else 1

@@ -11,6 +11,8 @@ from leverbook.planning.tables import complete
 from leverbook.reports.plan import schedule_chart, timeline_chart
 from support.plans import job_of, search_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_first_pass_holds_exactly_the_legal_layouts(tmp_path):
     axes = {"tp": [1, 2, 3], "pp": [1, 2, 4], "cp": [1, 4], "ep": [1, 4], "mbs": [1, 4]}

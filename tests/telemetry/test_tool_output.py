@@ -25,6 +25,8 @@ from leverbook.telemetry.sources import files
 from support.mutations import mutated_bytes
 from support.telemetry import job
 
+pytestmark = pytest.mark.slow
+
 
 def ticks(template, header=""):
     """Five samples, a second apart. `@` stands for the second."""

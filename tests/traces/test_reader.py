@@ -253,6 +253,7 @@ SAMPLE_TEXT = as_text(SAMPLE)
     | mutated_bytes(SAMPLE_TEXT)
     | mutated_bytes(gzip.compress(SAMPLE_TEXT, mtime=0))
 )
+@pytest.mark.slow
 def test_a_changed_trace_gives_a_summary_or_a_refusal(file, text):
     file.write_bytes(text)
     try:
