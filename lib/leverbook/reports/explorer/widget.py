@@ -15,16 +15,14 @@ from IPython.utils.capture import capture_output
 
 from leverbook.errors import InputError
 from leverbook.files import PathLike, cache_folder
-from leverbook.reports.analysis.time_charts import COLOURS, LABELS, zoom
-from leverbook.reports.charts import MUTED, WIDTH, alt
+from leverbook.reports.analysis.step_timeline import timeline_chart
+from leverbook.reports.charts import WIDTH
 from leverbook.reports.display import alert, show_chart, show_table
 from leverbook.traces import Recording, Summary, TraceViews, load_trace, work_by
 
 LEVELS = ("category", "op", "shape", "kernel")
 _CHOICES_SHOWN = 200
 _TRACES_KEPT = 4
-_COLOURS = COLOURS | {"op": "#566270", "annotation": MUTED}
-_LABELS = LABELS | {"op": "Host op", "annotation": "Annotation"}
 
 
 class Explorer:
@@ -86,31 +84,10 @@ class Explorer:
 
     def chart(self) -> Any:
         """Return the timeline as an Altair chart."""
-        bars = self.timeline().round(6)
-        kinds = [kind for kind in _COLOURS if kind in set(bars["kind"])]
-        scale = alt.Scale(domain=[_LABELS[k] for k in kinds], range=[_COLOURS[k] for k in kinds])
         step = self._chosen(self.step)
         when = "all steps" if step is None else f"step {step}"
         title = f"{self.run.label}: rank {self.rank.value}, {when}"
-        length = (bars["end_ms"] - bars["start_ms"]).round(6)
-        return (
-            alt.Chart(bars.assign(kind=bars["kind"].map(_LABELS), ms=length))
-            .mark_bar(clip=True)
-            .encode(
-                x=alt.X(
-                    "start_ms:Q",
-                    title="ms (drag to pan, shift and scroll to zoom)",
-                    scale=alt.Scale(zero=False, nice=False),
-                    axis=alt.Axis(tickCount=8),
-                ),
-                x2="end_ms:Q",
-                y=alt.Y("lane:N", title=None, sort=None),
-                color=alt.Color("kind:N", scale=scale, title=None, legend=alt.Legend(columns=6)),
-                tooltip=["name:N", "ms:Q", "events:Q"],
-            )
-            .add_params(zoom())
-            .properties(width=WIDTH, height=30 * max(bars["lane"].nunique(), 1), title=title)
-        )
+        return timeline_chart(self.timeline().round(6), title, WIDTH)
 
     def _level(self, depth: int) -> pd.DataFrame:
         work = self._views.work(self._chosen(self.step))
